@@ -1,0 +1,20 @@
+"""Exact RL objectives for verl. The names in `__all__` are the whole public Python surface."""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that reading a run folder imports neither torch nor verl.
+_HOMES = {
+    "Terms": "verl_ext.objectives",
+    "Tokens": "verl_ext.tokens",
+    "audit": "verl_ext.integration.audit",
+    "objective": "verl_ext.objectives",
+}
+
+__all__ = ["Terms", "Tokens", "audit", "objective"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'verl_ext' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,30 @@
+"""The errors that the command line prints without a traceback, and help with wording them."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(ValueError):
+    """Input that the user can correct. The message names the cause and the remedy."""
+
+
+class RunFailed(Exception):
+    """A run that began and did not finish. The message is for the terminal, and the traceback is in the log."""
+
+    def __init__(self, message: str, exit_code: int = 1) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
+    choices = sorted(known)
+    nearest = get_close_matches(name, choices, n=1)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    return UsageError(f"{what}={name} is not known.{hint} Choose from: {', '.join(choices)}.")
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """The innermost error, under the wrappers that Hydra and Ray add."""
+    while not isinstance(error, UsageError) and error.__cause__ is not None:
+        error = error.__cause__
+    return error

@@ -1,0 +1,95 @@
+"""What an objective sees of one micro-batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+# verl's own limit. exp(20) leaves float32 room for sums and squares.
+LOG_RATIO_LIMIT = 20.0
+
+
+def bounded_exp(log_ratio: Tensor) -> Tensor:
+    return log_ratio.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT).exp()
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Tensors of shape (rows, width), in float32 or wider, finite everywhere and 0 under the mask."""
+
+    log_prob: Tensor
+    """ℓ, the current policy's. The only field with a gradient."""
+    old_log_prob: Tensor
+    """o, the policy's before this rollout's first update."""
+    advantages: Tensor
+    mask: Tensor
+    """True on the tokens that count."""
+    weights: Tensor | None
+    """verl's rollout-correction weights."""
+    sampler_log_prob: Tensor | None
+    """b, the rollout engine's."""
+    response_mask: Tensor
+    """The mask as it was given, before tokens with a non-finite input were taken out."""
+
+    @classmethod
+    def clean(
+        cls,
+        log_prob: Tensor,
+        old_log_prob: Tensor,
+        advantages: Tensor,
+        mask: Tensor,
+        weights: Tensor | None = None,
+        sampler_log_prob: Tensor | None = None,
+    ) -> "Tokens":
+        """Apply the edge rules to raw tensors, so that no formula has to."""
+        given = [x for x in (log_prob, old_log_prob, advantages, weights, sampler_log_prob) if x is not None]
+        if mask.dim() != 2 or any(x.shape != mask.shape for x in given):
+            shapes = ", ".join(str(tuple(x.shape)) for x in given)
+            raise ValueError(
+                f"Every input needs the mask's shape (rows, width), {tuple(mask.shape)}: got {shapes}."
+            )
+        dtype = torch.promote_types(log_prob.dtype, torch.float32)
+        response_mask = mask.bool()
+        with torch.no_grad():
+            # x·0 is 0 for a finite x and NaN for any other.
+            poison = torch.zeros_like(log_prob, dtype=dtype)
+            for x in given:
+                poison.add_(x, alpha=0)
+            kept = response_mask & (poison == 0)
+
+        def constant(x: Tensor) -> Tensor:
+            return torch.where(kept, x.detach().to(dtype), 0)
+
+        return cls(
+            log_prob=torch.where(kept, log_prob.to(dtype), 0),
+            old_log_prob=constant(old_log_prob),
+            advantages=constant(advantages),
+            mask=kept,
+            weights=None if weights is None else constant(weights),
+            sampler_log_prob=None if sampler_log_prob is None else constant(sampler_log_prob),
+            response_mask=response_mask,
+        )
+
+    @cached_property
+    def log_ratio(self) -> Tensor:
+        """d = ℓ − o."""
+        return self.log_prob - self.old_log_prob
+
+    @cached_property
+    def ratio(self) -> Tensor:
+        """r = exp(d), with d held to ±20."""
+        return bounded_exp(self.log_ratio)
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """Unmasked tokens in each row, shape (rows,)."""
+        return self.mask.sum(-1)
+
+    def row_sum(self, values: Tensor) -> Tensor:
+        """Each row's sum over its unmasked tokens, shape (rows,)."""
+        return torch.where(self.mask, values, 0).sum(-1)
+
+    def row_mean(self, values: Tensor) -> Tensor:
+        """Each row's mean over its unmasked tokens, shape (rows,); 0 for an empty row."""
+        return self.row_sum(values) / self.lengths.clamp(min=1)
