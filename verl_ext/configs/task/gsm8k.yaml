@@ -1,0 +1,15 @@
+# @package _global_
+verl_ext:
+  # The last tokens of the response budget, over which DAPO's length penalty sets in.
+  overlong_buffer: 200
+
+data:
+  train_files: task:gsm8k/train
+  val_files: task:gsm8k/val
+  task_options:
+    gsm8k_source: openai/gsm8k
+  max_prompt_length: 512
+  max_response_length: 1024
+  apply_chat_template_kwargs:
+    # Qwen3's thinking does not fit the response budget.
+    enable_thinking: false

@@ -1,0 +1,58 @@
+# verl's own config, then ours on top. Later groups win, and the command line wins over all.
+hydra:
+  searchpath:
+    - pkg://verl.trainer.config
+
+defaults:
+  - ppo_trainer
+  - _self_
+  - hardware: cpu
+  - backend: fsdp2
+  - engine: cpu
+  - task: largest
+  - mode: sync
+  - algorithm: gmpo
+
+seed: 0
+
+verl_ext:
+  run_dir: runs/${trainer.experiment_name}
+  # With group filtering, a step that has drawn this many batches without filling one stops the run.
+  max_batches_per_step: 50
+
+data:
+  seed: ${seed}
+  custom_cls:
+    path: pkg://verl_ext.integration.dataset
+    name: TaskDataset
+  filter_overlong_prompts: true
+  dataloader_num_workers: 0
+
+algorithm:
+  adv_estimator: group
+  leave_one_out: false
+
+actor_rollout_ref:
+  actor:
+    data_loader_seed: ${seed}
+    use_dynamic_bsz: true
+  rollout:
+    seed: ${seed}
+    n: 8
+    tensor_model_parallel_size: 1
+    agent:
+      default_agent_loop: seeded_single_turn
+
+reward:
+  custom_reward_function:
+    path: pkg://verl_ext.data.grading
+    name: numeric_reward
+
+trainer:
+  project_name: verl_ext
+  logger: [console]
+  # The run's length is set by its steps.
+  total_epochs: 1000000
+  default_local_dir: ${verl_ext.run_dir}/checkpoints
+  validation_data_dir: ${verl_ext.run_dir}/validation
+  max_actor_ckpt_to_keep: 1

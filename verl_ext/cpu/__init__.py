@@ -1,0 +1,1 @@
+"""verl on a CPU: a platform, an FSDP engine and a rollout engine, all on verl's interfaces."""

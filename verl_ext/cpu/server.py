@@ -1,0 +1,142 @@
+"""The rollout engine's Ray actor: it gathers verl's single requests into batches for the sampler."""
+
+import asyncio
+import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.torch_dtypes import PrecisionType
+from verl.workers.config import RolloutConfig
+from verl.workers.rollout.replica import TokenOutput
+
+from verl_ext.cpu.sampler import Completion, Request, Sampling, generate
+from verl_ext.cpu.transport import Bucket, unpack
+from verl_ext.errors import UsageError
+
+# How long to wait for a further request: when none is promised, and when one is but may have failed.
+_QUIET_SECONDS = 0.05
+_PROMISED_SECONDS = 10.0
+_PARAMETERS = {"temperature", "top_k", "top_p", "logprobs", "seed", "submission", "repetition_penalty"}
+_PARAMETERS |= {"max_tokens", "max_new_tokens", "stop_token_ids", "ignore_eos"}
+
+
+@dataclass
+class _Batch:
+    requests: list[Request] = field(default_factory=list)
+    grown: asyncio.Event = field(default_factory=asyncio.Event)
+    result: Any = None
+
+
+class CpuServer:
+    def __init__(self, config: RolloutConfig, model_config: Any, ranks: int) -> None:
+        model_config = omega_conf_to_dataclass(model_config)
+        self._config = config
+        self._model = AutoModelForCausalLM.from_pretrained(
+            model_config.local_path,
+            config=model_config.hf_config,
+            dtype=PrecisionType.to_dtype(config.dtype),
+            trust_remote_code=model_config.trust_remote_code,
+        ).eval()
+        ends = self._model.generation_config.eos_token_id
+        self._stop_tokens = {
+            model_config.tokenizer.eos_token_id,
+            *(ends if isinstance(ends, list) else [ends]),
+        } - {None}
+        self._seeds = random.Random(config.seed)
+        self._version: int | None = None
+        self._gathering: dict[str | None, _Batch] = {}
+        self._awake = asyncio.Event()
+        self._awake.set()
+        # One thread runs the model, so a weight update waits for the batch in flight. While it samples,
+        # the ranks that it serves are idle, so it takes their cores.
+        threads = torch.get_num_threads() * ranks
+        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
+
+    async def generate(
+        self, request_id: str, prompt_ids: list[int], sampling_params: dict[str, Any], **media: Any
+    ) -> TokenOutput:
+        if any(media.values()):
+            raise UsageError("The CPU engine takes text only. Use vLLM or SGLang for images, audio or video.")
+        submission = sampling_params.get("submission")
+        request = self._request(prompt_ids, sampling_params)
+        if submission not in self._gathering:
+            self._gathering[submission] = _Batch()
+            self._gathering[submission].result = asyncio.ensure_future(self._complete(submission))
+        batch = self._gathering[submission]
+        batch.requests.append(request)
+        batch.grown.set()
+        completions, version = await batch.result
+        return TokenOutput(
+            token_ids=completions[request].tokens,
+            log_probs=completions[request].log_probs if sampling_params.get("logprobs") else None,
+            stop_reason="completed",
+            extra_fields={"global_steps": version},
+        )
+
+    async def load_weights(self, bucket: Bucket) -> None:
+        await asyncio.wrap_future(self._thread.submit(self._load, bucket))
+
+    async def set_version(self, version: int | None) -> None:
+        self._version = version
+
+    async def pause(self) -> None:
+        """Hold new batches, and let those in flight end: no trajectory mixes two versions of the weights."""
+        self._awake.clear()
+        await asyncio.wrap_future(self._thread.submit(int))
+
+    async def resume(self) -> None:
+        self._awake.set()
+
+    def _request(self, prompt: list[int], parameters: dict[str, Any]) -> Request:
+        if unknown := parameters.keys() - _PARAMETERS or parameters.get("repetition_penalty", 1) != 1:
+            raise UsageError(
+                f"The CPU engine has no {'repetition_penalty' if unknown is True else sorted(unknown)}."
+            )
+        ends = set() if parameters.get("ignore_eos", self._config.ignore_eos) else self._stop_tokens
+        sampling = Sampling(
+            parameters.get("temperature", 1.0),
+            parameters.get("top_k", -1),
+            parameters.get("top_p", 1.0),
+            tuple(sorted({*ends, *(parameters.get("stop_token_ids") or ())})),
+        )
+        limit = (
+            parameters.get("max_tokens") or parameters.get("max_new_tokens") or self._config.response_length
+        )
+        return Request(sampling, tuple(prompt), parameters.get("seed", self._seeds.getrandbits(56)), limit)
+
+    async def _complete(self, submission: str | None) -> tuple[dict[Request, Completion], int | None]:
+        batch = self._gathering[submission]
+        expected = int(submission.rpartition(":")[2]) if submission else None
+        with suppress(asyncio.TimeoutError):
+            while expected is None or len(batch.requests) < expected:
+                batch.grown.clear()
+                await asyncio.wait_for(batch.grown.wait(), _PROMISED_SECONDS if expected else _QUIET_SECONDS)
+        del self._gathering[submission]
+        await self._awake.wait()
+        version = self._version
+        return await asyncio.wrap_future(self._thread.submit(self._sample, batch.requests)), version
+
+    def _sample(self, requests: Sequence[Request]) -> dict[Request, Completion]:
+        """Sorted, so that the order of arrival cannot change a batch, and with it the rounding."""
+        completions: dict[Request, Completion] = {}
+        size = self._config.max_num_seqs
+        for _, group in groupby(sorted(set(requests)), key=lambda request: request.sampling):
+            alike = list(group)
+            for start in range(0, len(alike), size):
+                chunk = alike[start : start + size]
+                completions.update(zip(chunk, generate(self._model, chunk), strict=True))
+        return completions
+
+    def _load(self, bucket: Bucket) -> None:
+        weights = self._model.state_dict()
+        for name, tensor in unpack(bucket):
+            if name not in weights:
+                raise UsageError(f"The CPU engine cannot place the weight {name}. It runs dense text models.")
+            weights[name].copy_(tensor)

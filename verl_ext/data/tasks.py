@@ -1,0 +1,70 @@
+"""Built-in tasks, as rows in verl's columns. A data file named `task:NAME/SPLIT` stands for one."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+from verl_ext.errors import unknown_name
+
+TASK_PREFIX = "task:"
+TASK_FILES = tuple(
+    f"{TASK_PREFIX}{task}/{split}" for task in ("largest", "gsm8k") for split in ("train", "val")
+)
+
+Messages = list[dict[str, str]]
+
+_LARGEST_SIZES = {"val": 200, "train": 4096}
+
+
+def task_rows(name: str, gsm8k_source: str = "openai/gsm8k") -> list[dict[str, Any]]:
+    if name not in TASK_FILES:
+        raise unknown_name("data file", name, TASK_FILES)
+    task, split = name.removeprefix(TASK_PREFIX).split("/")
+    problems = _largest(split) if task == "largest" else _gsm8k(split, gsm8k_source)
+    return [
+        {
+            "data_source": task,
+            "prompt": messages,
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": answer},
+            "extra_info": {"index": index, "split": split},
+        }
+        for index, (messages, answer) in enumerate(problems)
+    ]
+
+
+def _largest(split: str) -> list[tuple[Messages, str]]:
+    """Name the largest of four numbers. No set of numbers comes twice, in either split or in any order."""
+    generator = random.Random(0)
+    lists: dict[frozenset[int], list[int]] = {}
+    while len(lists) < sum(_LARGEST_SIZES.values()):
+        numbers = generator.sample(range(10, 100), 4)
+        lists.setdefault(frozenset(numbers), numbers)
+    held_out = _LARGEST_SIZES["val"]
+    chosen = list(lists.values())[:held_out] if split == "val" else list(lists.values())[held_out:]
+    return [
+        (
+            [
+                {"role": "system", "content": "Answer briefly."},
+                {"role": "user", "content": f"Which is the largest number: {', '.join(map(str, numbers))}?"},
+            ],
+            str(max(numbers)),
+        )
+        for numbers in chosen
+    ]
+
+
+def _gsm8k(split: str, source: str) -> list[tuple[Messages, str]]:
+    """GSM8K (Cobbe et al., arXiv 2110.14168), from the hub or from a folder with its train and test files."""
+    from datasets import load_dataset
+
+    subset = None if Path(source).is_dir() else "main"
+    problems = load_dataset(source, subset, split="test" if split == "val" else "train")
+    instruction = 'Think step by step, then give the final number after "####".'
+    return [
+        (
+            [{"role": "user", "content": f"{problem['question']}\n\n{instruction}"}],
+            problem["answer"].rpartition("####")[2].strip(),
+        )
+        for problem in problems
+    ]

@@ -1,0 +1,18 @@
+"""Hand a checked config to verl."""
+
+from importlib import import_module
+
+from omegaconf import DictConfig
+from verl.trainer.main_ppo import TaskRunnerV1, run_ppo
+from verl.utils.device import auto_set_device
+
+
+def run_job(config: DictConfig) -> None:
+    auto_set_device(config)
+    run_ppo(config, task_runner_class=TaskRunnerV1)
+
+
+def import_worker_modules() -> None:
+    """What a run's Ray workers spend their first seconds on."""
+    for name in ("verl.trainer.ppo.v1", "verl.workers.engine", "verl_ext.integration.actor_loss"):
+        import_module(name)

@@ -1,0 +1,80 @@
+"""Every change to verl that no public seam allows. tests/integration/test_patches.py pins what each leans on.
+
+Each patch runs as verl's module finishes importing. The replacements import our code only when they are
+called, because ours may be the very module whose import brought verl's in.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from types import ModuleType
+from typing import Any
+
+
+def _replace(module: ModuleType, name: str, replacement: Callable[..., Any]) -> None:
+    """Rebind a function, also where verl has already imported it by name."""
+    stock = getattr(module, name)
+    wraps(stock)(replacement)
+    for holder_name, holder in list(sys.modules.items()):
+        if holder_name.startswith("verl.") and vars(holder).get(name) is stock:
+            setattr(holder, name, replacement)
+
+
+def _exact_actor_loss(losses: ModuleType) -> None:
+    """`ppo_loss` withholds the sampler's log-probabilities, and averages metrics without weights."""
+    stock = losses.ppo_loss
+
+    def ppo_loss(config: Any, model_output: Any, data: Any, dp_group: Any = None) -> Any:
+        from verl_ext.integration.actor_loss import actor_loss
+
+        return actor_loss(stock, config, model_output, data, dp_group)
+
+    _replace(losses, "ppo_loss", ppo_loss)
+
+
+def _weighted_metrics(metrics: ModuleType) -> None:
+    """`Metric` has no weighted mean, and verl calls `aggregate_dp` on the base class, past any override."""
+    stock = metrics.Metric.aggregate_dp
+
+    @wraps(stock)
+    def aggregate_dp(metric_lists: list[Any]) -> float:
+        from verl_ext.integration.window_metric import WindowMetric
+
+        if metric_lists and isinstance(metric_lists[0], WindowMetric):
+            return WindowMetric.over_ranks(metric_lists)
+        return stock(metric_lists)
+
+    metrics.Metric.aggregate_dp = staticmethod(aggregate_dp)
+
+
+def _completed_config(config_utils: ModuleType) -> None:
+    """verl's own scripts offer no hook between composing the config and starting the workers."""
+    stock = config_utils.validate_config
+
+    def validate_config(config: Any, *args: Any, **kwargs: Any) -> None:
+        from verl_ext.integration.selection import complete_stock_run
+
+        complete_stock_run(config)
+        stock(config, *args, **kwargs)
+
+    _replace(config_utils, "validate_config", validate_config)
+
+
+def _cpu_rollout(rollout: ModuleType) -> None:
+    """Half of what a rollout engine needs is in a private table."""
+
+    def replica_class() -> type:
+        from importlib import import_module
+
+        return import_module("verl_ext.cpu.replica").CpuReplica
+
+    rollout.base._ROLLOUT_REGISTRY["cpu", "async"] = "verl_ext.cpu.replica.CpuRollout"
+    rollout.replica.RolloutReplicaRegistry.register("cpu", replica_class)
+
+
+PATCHES = (
+    ("verl.workers.utils.losses", _exact_actor_loss),
+    ("verl.utils.metric.utils", _weighted_metrics),
+    ("verl.utils.config", _completed_config),
+    ("verl.workers.rollout", _cpu_rollout),
+)

@@ -1,0 +1,144 @@
+"""The run folder: its config, its metrics, and which of its checkpoints are whole."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from verl_ext.errors import UsageError
+
+FORMAT_VERSION = 1
+# verl logs this in the steps that saved a checkpoint, after the save has ended.
+SAVED = "timing_s/save_checkpoint"
+
+Metrics = dict[int, dict[str, Any]]
+
+
+class RunFolder:
+    def __init__(self, path: Path, checkpoints: Path | None = None) -> None:
+        self.path = path
+        self.checkpoints = checkpoints or path / "checkpoints"
+        self.config_file = path / "config.yaml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.log_file = path / "train.log"
+        self.plot_file = path / "curves.png"
+
+    @classmethod
+    def open(cls, path: Path) -> "RunFolder":
+        """An existing run, which may have been moved since."""
+        config = cls(path).read_config()
+        if config is None:
+            raise UsageError(f"{path} is not a run folder: it has no config.yaml. Give the RUN_DIR of a run.")
+        checkpoints, origin = Path(config["trainer"]["default_local_dir"]), config["verl_ext"]["run_dir"]
+        return cls(
+            path,
+            path / checkpoints.relative_to(origin) if checkpoints.is_relative_to(origin) else checkpoints,
+        )
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Create the folder and hold it. The system frees the lock however the process ends."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UsageError(
+                f"Another run is using {self.path}. Wait for it, or set another RUN_DIR."
+            ) from None
+        except OSError as error:
+            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Set another RUN_DIR.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def read_config(self) -> dict[str, Any] | None:
+        if not self.config_file.is_file():
+            return None
+        try:
+            config = yaml.safe_load(self.config_file.read_bytes())
+        except yaml.YAMLError:
+            config = None
+        if not isinstance(config, dict) or not isinstance(config.get("format_version"), int):
+            raise UsageError(
+                f"{self.config_file} is not the config of a verl_ext run. Choose another folder."
+            )
+        if config["format_version"] > FORMAT_VERSION:
+            raise UsageError(
+                f"{self.path} has format version {config['format_version']}. Upgrade verl_ext to open it."
+            )
+        return config
+
+    def write_config(self, config: Mapping[str, Any], versions: Mapping[str, str]) -> None:
+        content = {"format_version": FORMAT_VERSION, "versions": dict(versions), **config}
+        _replace(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+    def read_metrics(self) -> Metrics:
+        return {record["step"]: record["data"] for record in _read_lines(self.metrics_file)}
+
+    def append_metrics(self, step: int, data: Mapping[str, Any]) -> None:
+        with self.metrics_file.open("a", encoding="utf-8") as file:
+            file.write(_record(step, data))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def validation_samples(self, step: int) -> list[dict[str, Any]]:
+        return _read_lines(self.path / "validation" / f"{step}.jsonl")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"global_step_{step}"
+
+    def whole_checkpoints(self) -> list[int]:
+        """The steps to which the run can return, oldest first."""
+        return [
+            step
+            for step, data in self.read_metrics().items()
+            if SAVED in data and self.checkpoint(step).is_dir()
+        ]
+
+    def rewind(self) -> int | None:
+        """Drop the records of the steps that will be trained again. Returns the last whole checkpoint's step."""
+        step = max(self.whole_checkpoints(), default=None)
+        kept = {} if step is None else {n: data for n, data in self.read_metrics().items() if n <= step}
+        _replace(self.metrics_file, "".join(_record(n, data) for n, data in kept.items()))
+        return step
+
+    def prune_checkpoints(self, keep: int) -> None:
+        for step in self.whole_checkpoints()[:-keep]:
+            shutil.rmtree(self.checkpoint(step))
+
+
+def _record(step: int, data: Mapping[str, Any]) -> str:
+    return json.dumps({"step": step, "data": {name: _plain(value) for name, value in data.items()}}) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    value = value.item() if hasattr(value, "item") else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _read_lines(path: Path) -> list[dict[str, Any]]:
+    """The records of a JSON Lines file, less a last line that is still being written or was cut off."""
+    records = []
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    for number, line in enumerate(lines, start=1):
+        try:
+            records += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            raise UsageError(f"Line {number} of {path} is not JSON. Repair or remove that line.") from None
+    return records
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)

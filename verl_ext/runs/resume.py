@@ -1,0 +1,55 @@
+"""Whether a config may go on from the run that a folder holds."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from verl_ext.errors import UsageError
+from verl_ext.overrides import flatten
+from verl_ext.runs.folder import RunFolder
+
+# How long, where and in what portions a run trains, and what it logs. Any other change makes another run.
+_FREE_TO_CHANGE = re.compile(
+    r"""
+    ^(format_version|versions|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
+    | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_|max_\w+_to_keep)
+    | ^trainer\.\w+_dir$
+    | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_eager)
+    | \.profiler\.
+    | (micro_batch_size\w*|use_dynamic_bsz|max_token_len_per_gpu|num_workers|offload|checkpointing|dtype)$
+    """,
+    re.VERBOSE,
+)
+_SHOWN = 8
+
+
+def check_resumable(folder: RunFolder, config: Mapping[str, Any]) -> None:
+    saved = folder.read_config()
+    trained = any(step > 0 for step in folder.read_metrics())
+    if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
+        raise UsageError(
+            f"{folder.checkpoints} holds checkpoints, but {folder.metrics_file} is missing. Set another RUN_DIR, and "
+            "to start from one of them, trainer.resume_mode=resume_path trainer.resume_from_path=CHECKPOINT."
+        )
+    if saved is None and folder.metrics_file.exists():
+        raise UsageError(
+            f"{folder.path} holds a metrics.jsonl that is not from a verl_ext run. Set another RUN_DIR."
+        )
+    if saved is None or not trained:
+        return
+    if config["trainer"]["resume_mode"] == "disable":
+        raise UsageError(
+            f"trainer.resume_mode=disable would overwrite the run in {folder.path}. Set another RUN_DIR."
+        )
+    before, now = flatten(saved), flatten(config)
+    changed = [
+        key for key in before | now if before.get(key) != now.get(key) and not _FREE_TO_CHANGE.search(key)
+    ]
+    if changed:
+        lines = [f"  {key}: {before.get(key)} there, {now.get(key)} now" for key in changed[:_SHOWN]]
+        lines += [f"  and {len(changed) - _SHOWN} more"] if len(changed) > _SHOWN else []
+        raise UsageError(
+            "\n".join(
+                [f"{folder.path} holds a run with other settings. Set another RUN_DIR, or restore:", *lines]
+            )
+        )
