@@ -1,0 +1,58 @@
+"""Through verl's FSDP engine, the gradient and the logged numbers depend on the window alone."""
+
+import pytest
+import torch
+
+from support.fixed_batch import SPLITS, Case, on_ranks, run_fsdp_cases
+
+WITH_ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
+LOSSES = {
+    "geo_mean": {"clip_ratio_low": 0.4, "clip_ratio_high": 0.4, "loss_agg_mode": "seq-mean-token-mean"},
+    "cispo": {"clip_ratio_low": 1.0, "clip_ratio_high": 2.0},
+    "dual_clip": {"clip_ratio_c": 1.5, "loss_agg_mode": "seq-mean-token-sum-norm", "loss_scale_factor": 16},
+    "reinforce": {"policy_loss": {"weight_hook": "sampler"}},
+    "vanilla": {},
+}
+CASES = {
+    (name, split): Case(name, split, settings | WITH_ALL_TERMS)
+    for name, settings in LOSSES.items()
+    for split in SPLITS
+}
+CASES |= {
+    (f"bare {name}", split): Case(name, split, LOSSES["geo_mean"])
+    for name in ("geo_mean", "verl_geo_mean")
+    for split in ("whole", "single")
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(tiny, tmp_path_factory):
+    return {
+        ranks: on_ranks(ranks, tmp_path_factory.mktemp("ranks"), run_fsdp_cases, tiny.model, CASES)
+        for ranks in (1, 2)
+    }
+
+
+def assert_same_gradient(actual, expected):
+    assert expected.norm() > 0.1
+    assert (actual - expected).norm() <= 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    ("ranks", "split"), [(1, "single"), (1, "dynamic"), *((2, split) for split in SPLITS)]
+)
+def test_any_split_gives_the_gradient_and_logs_of_one_micro_batch(outcomes, name, ranks, split):
+    expected, actual = outcomes[1][name, "whole"], outcomes[ranks][name, split]
+    assert_same_gradient(actual.gradient, expected.gradient)
+    assert actual.metrics == pytest.approx(expected.metrics, rel=1e-5, abs=1e-7)
+    for metric in ("pg_clipfrac", "gen_kl_error", "probs_ratio_clamped_max", "kl_loss", "entropy_loss"):
+        assert expected.metrics[f"actor/{metric}"] > 0
+
+
+def test_gmpo_equals_verls_on_one_micro_batch_and_verls_is_8_times_too_large_on_8(outcomes):
+    gradient = {case: outcome.gradient for case, outcome in outcomes[1].items()}
+    expected = gradient["bare verl_geo_mean", "whole"]
+    assert_same_gradient(gradient["bare geo_mean", "whole"], expected)
+    assert_same_gradient(gradient["bare geo_mean", "single"], expected)
+    torch.testing.assert_close(gradient["bare verl_geo_mean", "single"], 8 * expected, rtol=1e-4, atol=1e-5)

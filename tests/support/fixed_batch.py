@@ -1,0 +1,200 @@
+"""Put one fixed, ragged, off-policy batch through verl's TrainingWorker, on CPU ranks without Ray."""
+
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+
+ROWS = 8
+SPLITS = {
+    "whole": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": ROWS},
+    "single": {"use_dynamic_bsz": False, "micro_batch_size_per_gpu": 1},
+    "dynamic": {"use_dynamic_bsz": True, "max_token_len_per_gpu": 24},
+}
+ADVANTAGES = (1.2, -1.0, 0.0, -0.4, 0.4, -0.7, 1.3, 0.0)
+
+
+@dataclass
+class Case:
+    loss_mode: str
+    split: str = "whole"
+    actor: dict = field(default_factory=dict)
+    """Further arguments of ActorConfig."""
+    advantages: tuple = ADVANTAGES
+    data: dict = field(default_factory=dict)
+    """Further values for the batch, as the trainer's `extra_info`."""
+
+
+@dataclass
+class Outcome:
+    gradient: torch.Tensor
+    metrics: dict
+
+
+def make_rows(vocabulary_size, advantages=ADVANTAGES):
+    """Four rows share a prompt, as a group's do. Ratios reach past every clip, and one token is masked."""
+    generator = torch.Generator().manual_seed(0)
+    prompts = [torch.randint(3, vocabulary_size, (length,), generator=generator) for length in (5, 3, 6)]
+    rows = []
+    for row, length in enumerate((7, 1, 4, 2, 6, 9, 3, 5)):
+        prompt = prompts[(0, 0, 1, 0, 2, 0, 1, 1)[row]]
+        response = torch.randint(3, vocabulary_size, (length,), generator=generator)
+        old = -torch.tensor(vocabulary_size).log() + torch.randn(length, generator=generator)
+        mask = torch.ones(length, dtype=torch.long)
+        mask[2:3] = row != 0
+        rows.append(
+            {
+                "prompts": prompt,
+                "responses": response,
+                "input_ids": torch.cat([prompt, response]),
+                "position_ids": torch.arange(len(prompt) + length),
+                "response_mask": mask,
+                "loss_mask": mask,
+                "old_log_probs": old,
+                "rollout_log_probs": old + 0.2 * torch.randn(length, generator=generator),
+                "ref_log_prob": old + 0.3 * torch.randn(length, generator=generator),
+                "advantages": torch.full((length,), advantages[row]),
+            }
+        )
+    return rows
+
+
+def as_batch(rows, **values):
+    from verl.utils import tensordict_utils as tu
+
+    jagged = {
+        name: torch.nested.as_nested_tensor([row[name] for row in rows], layout=torch.jagged)
+        for name in rows[0]
+    }
+    return tu.get_tensordict(jagged, {"temperature": 1.0, **values})
+
+
+def actor_config(loss_mode, policy_loss=None, **settings):
+    from verl.workers.config import ActorConfig
+
+    from verl_ext.integration.loss_config import OpenPolicyLossConfig
+
+    policy_loss = OpenPolicyLossConfig(loss_mode=loss_mode, **(policy_loss or {}))
+    return ActorConfig(
+        strategy="fsdp2", rollout_n=1, ppo_micro_batch_size_per_gpu=1, policy_loss=policy_loss, **settings
+    )
+
+
+def fsdp_worker(model, strategy="fsdp2", worker_class=None):
+    """Its learning rate is 0, so that every case meets the same weights."""
+    from verl.trainer.config import CheckpointConfig
+    from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
+    from verl.workers.engine_workers import TrainingWorker
+
+    config = TrainingWorkerConfig(
+        model_type="language_model",
+        model_config=HFModelConfig(
+            path=str(model),
+            override_config={"attn_implementation": "sdpa"},
+            use_remove_padding=False,
+            enable_gradient_checkpointing=False,
+        ),
+        engine_config=FSDPEngineConfig(
+            strategy=strategy, mixed_precision={"param_dtype": "fp32"}, use_torch_compile=False
+        ),
+        optimizer_config=FSDPOptimizerConfig(lr=0.0, clip_grad=1e9, total_training_steps=1),
+        checkpoint_config=CheckpointConfig(),
+    )
+    worker = (worker_class or TrainingWorker)(config)
+    worker.reset()
+    return worker
+
+
+def fsdp_gradient(worker):
+    return torch.cat(
+        [parameter.grad.full_tensor().flatten() for parameter in worker.engine.module.parameters()]
+    )
+
+
+def run_case(worker, case, read_gradient=fsdp_gradient):
+    """One optimizer step. The metrics are reduced as verl's trainer reduces them."""
+    from verl.utils import tensordict_utils as tu
+    from verl.utils.metric import reduce_metrics
+    from verl.utils.py_functional import rename_dict
+    from verl.workers.utils.losses import ppo_loss
+
+    engine = worker.engine
+    rank, ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
+    rows = make_rows(worker.model_config.hf_config.vocab_size, case.advantages)
+    rows = rows[rank * ROWS // ranks : (rank + 1) * ROWS // ranks]
+    split = SPLITS[case.split] | ({"micro_batch_size_per_gpu": len(rows)} if case.split == "whole" else {})
+    config = actor_config(case.loss_mode, **case.actor)
+    entropy = config.entropy_coeff != 0
+    batch = as_batch(
+        rows, global_batch_size=ROWS, mini_batch_size=ROWS, calculate_entropy=entropy, **split, **case.data
+    )
+    gradients = []
+
+    def optimizer_step():
+        gradients.append(read_gradient(worker))
+        return type(engine).optimizer_step(engine)
+
+    engine.optimizer_step = optimizer_step
+    worker.set_loss_fn(partial(ppo_loss, config=config))
+    output = worker.train_mini_batch(batch)
+    metrics = {} if output is None else reduce_metrics(rename_dict(tu.get(output, "metrics"), "actor/"))
+    logged = {
+        name: float(value) for name, value in metrics.items() if "perf/" not in name and "mfu" not in name
+    }
+    return Outcome(gradients[0], logged)
+
+
+def run_fsdp_cases(model, cases):
+    worker = fsdp_worker(model)
+    return {name: run_case(worker, case) for name, case in cases.items()}
+
+
+def on_ranks(ranks, folder, function, *arguments):
+    """Call an importable function in a process for each rank, and return what rank 0 returns."""
+    folder = Path(folder)
+    (folder / "call.pickle").write_bytes(pickle.dumps((function, arguments)))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    shared = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "VERL_PLATFORM": "cpu",
+        "DIST_INIT_METHOD": "verlext://",
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(ranks),
+        "OMP_NUM_THREADS": "1",
+    }
+    command = [sys.executable, "-c", "from support.fixed_batch import rank_main; rank_main()", str(folder)]
+    with (folder / "ranks.log").open("w") as log:
+        processes = [
+            subprocess.Popen(command, env=os.environ | shared | {"RANK": str(rank)}, stdout=log, stderr=log)
+            for rank in range(ranks)
+        ]
+        try:
+            codes = [process.wait(timeout=600) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    assert codes == [0] * ranks, (folder / "ranks.log").read_text()[-6000:]
+    return pickle.loads((folder / "result.pickle").read_bytes())
+
+
+def rank_main():
+    from verl.utils.device import get_torch_device
+
+    folder = Path(sys.argv[1])
+    get_torch_device().set_device(0)
+    function, arguments = pickle.loads((folder / "call.pickle").read_bytes())
+    result = function(*arguments)
+    if torch.distributed.get_rank() == 0:
+        (folder / "result.pickle").write_bytes(pickle.dumps(result))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,137 @@
+"""Run a launcher on the tiny model, and what every smoke run asserts, on a CPU or on GPUs."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+from support.tiny_model import make_tiny_model, make_tiny_task
+from verl_ext.launch.variables import VARIABLES
+from verl_ext.overrides import literal
+
+REPO = Path(__file__).parents[2]
+ACTOR = "actor_rollout_ref.actor"
+WITH_KL = (f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.001")
+TIMEOUT_SECONDS = 900
+
+
+@dataclass
+class Run:
+    folder: Path
+    code: int
+    output: str
+
+    @property
+    def records(self):
+        return [json.loads(line) for line in (self.folder / "metrics.jsonl").read_text().splitlines()]
+
+    @property
+    def steps(self):
+        return [record["step"] for record in self.records]
+
+    def series(self, name):
+        """A metric's value in each training step. One that is missing fails the test."""
+        return [record["data"][name] for record in self.records if record["step"] > 0]
+
+    def ok(self):
+        log = self.folder / "train.log"
+        assert self.code == 0, self.output + (log.read_text()[-6000:] if log.exists() else "")
+        return self
+
+
+class Tiny:
+    """The tiny model and task, and launches on them."""
+
+    def __init__(self, folder):
+        self.model = make_tiny_model(folder / "model")
+        self.task = make_tiny_task(folder / "task")
+
+    def overrides(self, steps):
+        return [
+            f"data.train_files={literal(str(self.task / 'train.jsonl'))}",
+            f"data.val_files={literal(str(self.task / 'val.jsonl'))}",
+            "data.train_batch_size=8",
+            "data.max_prompt_length=16",
+            "data.max_response_length=4",
+            f"{ACTOR}.ppo_mini_batch_size=4",
+            f"{ACTOR}.optim.lr=2e-3",
+            f"trainer.total_training_steps={steps}",
+            "trainer.test_freq=100",
+            "trainer.save_freq=100",
+        ]
+
+    def environment(self, folder, **variables):
+        """The test's own Python comes first, and the caller's launcher variables do not leak in."""
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in (*VARIABLES, "RAY_ADDRESS")
+        }
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+        defaults = {"PATH": path, "DEVICE": "cpu", "MODEL_PATH": str(self.model), "RUN_DIR": str(folder)}
+        return inherited | defaults | variables
+
+    def command(self, algorithm, *overrides, steps, **variables):
+        precision = ["verl_ext.dtype=float32"] if variables.get("DEVICE", "cpu") == "cpu" else []
+        launcher = REPO / "examples" / f"{algorithm}_trainer" / "run.sh"
+        return ["bash", str(launcher), *self.overrides(steps), *precision, *overrides]
+
+    def launch(self, algorithm, folder, *overrides, steps, **variables):
+        command = self.command(algorithm, *overrides, steps=steps, **variables)
+        return run_command(command, folder, self.environment(folder, **variables))
+
+
+def run_command(command, folder, environment):
+    result = subprocess.run(
+        command,
+        env=environment,
+        cwd=folder.parent,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=TIMEOUT_SECONDS,
+    )
+    return Run(folder, result.returncode, result.stdout)
+
+
+def assert_reward_rises(run):
+    rewards = run.series("critic/score/mean")
+    assert fmean(rewards[-2:]) > fmean(rewards[:2]) + 0.15, rewards
+
+
+def assert_sampler_follows_actor(run, tolerance=1e-4):
+    """In every step, so also after updates that moved the policy by far more than the tolerance."""
+    assert max(run.series("training/rollout_probs_diff_max")) < tolerance
+    assert max(run.series("actor/probs_ratio_max")) > 1.05
+
+
+def assert_kl_starts_at_zero_and_grows(run, tolerance=1e-7):
+    """For a run whose first step has a learning rate of 0 or a single update, so that step 1 sees the ref's weights."""
+    divergences = run.series("actor/kl_loss")
+    assert abs(divergences[0]) < tolerance, divergences
+    assert divergences[-1] > max(0.01, divergences[1]), divergences
+
+
+def assert_goes_on(before, resumed, steps):
+    """`before` is the records at the time of the stop."""
+    assert resumed.steps == list(range(steps + 1))
+    assert resumed.records[: len(before)] == before
+    assert f"Going on from step {before[-1]['step']}." in resumed.output
+    # The weights came back too: the reward does not fall to where it began.
+    rewards = resumed.series("critic/score/mean")
+    assert fmean(rewards[before[-1]["step"] :]) > fmean(rewards[:2]) + 0.15, rewards
+
+
+def smoke(tiny, algorithm, folder, probability_tolerance=1e-4, kl_tolerance=1e-7, overrides=(), **variables):
+    """Train, stop, go on, and assert on all of it."""
+    # A warm-up of one step makes the first step's learning rate 0.
+    settings = (*WITH_KL, f"{ACTOR}.optim.lr_warmup_steps=1", *overrides)
+    first = tiny.launch(algorithm, folder, *settings, steps=10, **variables).ok()
+    assert_reward_rises(first)
+    assert_kl_starts_at_zero_and_grows(first, kl_tolerance)
+    before = first.records
+    resumed = tiny.launch(algorithm, folder, *settings, steps=12, **variables).ok()
+    assert_goes_on(before, resumed, steps=12)
+    assert_sampler_follows_actor(resumed, probability_tolerance)
+    return resumed

@@ -1,0 +1,33 @@
+"""`verl-ext export`: choose the checkpoint and the target, and never leave half a model there."""
+
+import tempfile
+from pathlib import Path
+
+from verl_ext.errors import UsageError
+from verl_ext.launch.terminal import captured_chatter
+from verl_ext.runs.folder import RunFolder
+
+
+def export(run: Path, out: Path | None, step: int | None) -> Path:
+    folder = RunFolder.open(run)
+    steps = folder.whole_checkpoints()
+    if not steps:
+        raise UsageError(
+            f"{run} has no whole checkpoint. Train on until one is saved: see trainer.save_freq."
+        )
+    step = steps[-1] if step is None else step
+    if step not in steps:
+        raise UsageError(
+            f"{run} has no checkpoint of step {step}. Choose from: {', '.join(map(str, steps))}."
+        )
+    target = (out or run / "export" / f"step_{step}").resolve()
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UsageError(f"{target} already exists. Remove it, or choose another with --out.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch, captured_chatter():
+        from verl_ext.integration.export import merge_checkpoint
+
+        draft = Path(scratch) / "model"
+        merge_checkpoint(folder.checkpoint(step) / "actor", draft, folder.read_config() or {})
+        draft.replace(target)
+    return target

@@ -1,0 +1,23 @@
+"""Stands in for one Ray worker: has the fork server run it, and lives exactly as long as it does.
+
+Run by path, as `python fork_client.py SOCKET SCRIPT ARGUMENT…`, so it may import only the standard library.
+"""
+
+import json
+import os
+import socket
+import sys
+
+
+def main() -> int:
+    with socket.socket(socket.AF_UNIX) as server:
+        server.connect(sys.argv[1])
+        socket.send_fds(server, [b"\0"], [0, 1, 2])
+        request = {"arguments": sys.argv[2:], "environment": dict(os.environ), "directory": os.getcwd()}  # noqa: PTH109
+        server.sendall(json.dumps(request).encode() + b"\n")
+        exit_code = server.recv(1)
+    return exit_code[0] if exit_code else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,87 @@
+"""Checks of a config against this machine: its devices, its packages, its files."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.data.tasks import TASK_FILES, TASK_PREFIX
+from verl_ext.errors import UsageError, unknown_name
+from verl_ext.launch.variables import Launch
+
+
+def local_ranks(config: DictConfig) -> int:
+    rollout = config.actor_rollout_ref.rollout
+    return config.trainer.n_gpus_per_node + rollout.nnodes * rollout.n_gpus_per_node
+
+
+def check_machine(config: DictConfig, launch: Launch, gpus: int, dry_run: bool) -> list[str]:
+    """Refuse what this machine lacks. A dry run for GPUs on a machine without any only lists it."""
+    for_elsewhere = dry_run and not launch.on_cpu and not gpus
+    lacking = [*_missing_packages(config), *_missing_files(config)]
+    if not launch.on_cpu and launch.cluster is None and not for_elsewhere and local_ranks(config) > gpus:
+        remedy = "Lower NGPUS_PER_NODE" if gpus else "Use DEVICE=cpu, add --dry-run to see the plan"
+        lacking.insert(
+            0,
+            f"The run needs {local_ranks(config)} GPUs, and torch sees {gpus}. {remedy}, or set RAY_ADDRESS.",
+        )
+    if lacking and not for_elsewhere:
+        raise UsageError(lacking[0])
+    notes = [f"warning: on this machine, {text}" for text in lacking]
+    if gpus and not launch.on_cpu:
+        notes += _do_without_flash_attention(config)
+    return notes
+
+
+def _missing_packages(config: DictConfig) -> list[str]:
+    rollout = config.actor_rollout_ref.rollout
+    needs = []
+    if rollout.name in ("vllm", "sglang"):
+        needs.append(
+            (f"INFER_BACKEND={rollout.name}", rollout.name, f"'.[{rollout.name}]' in verl_ext's checkout")
+        )
+    if config.actor_rollout_ref.actor.strategy == "megatron":
+        needs.append(("TRAIN_BACKEND=megatron", "megatron", "'.[megatron]' in verl_ext's checkout"))
+    if rollout.checkpoint_engine.backend == "nccl":
+        needs.append(("MODE=async", "cupy", "'verl[cupy-cu130]'"))
+    return [
+        f"{setting} needs {module}, which is not installed. Run pip install {package}."
+        for setting, module, package in needs
+        if find_spec(module) is None
+    ]
+
+
+def _missing_files(config: DictConfig) -> list[str]:
+    missing = []
+    for key in ("data.train_files", "data.val_files"):
+        files = OmegaConf.select(config, key)
+        for name in map(str, files if OmegaConf.is_list(files) else [files]):
+            if name.startswith(TASK_PREFIX):
+                if name not in TASK_FILES:
+                    raise unknown_name(key, name, TASK_FILES)
+            elif "://" not in name and "*" not in name and not Path(name).expanduser().exists():
+                missing.append(
+                    f"{key}={name} does not exist. Give a parquet or JSON Lines file in verl's columns."
+                )
+    model = str(config.actor_rollout_ref.model.path)
+    if model.startswith(("/", ".", "~")) and not (Path(model).expanduser() / "config.json").is_file():
+        missing.append(
+            f"MODEL_PATH={model} has no config.json. Give a transformers folder, or a name on huggingface.co."
+        )
+    return missing
+
+
+def _do_without_flash_attention(config: DictConfig) -> list[str]:
+    """verl assumes flash-attn, which pip cannot install without a compiler and an hour."""
+    model = config.actor_rollout_ref.model
+    chosen = (
+        "attn_implementation" in model.override_config
+        or config.actor_rollout_ref.actor.strategy == "megatron"
+    )
+    if chosen or find_spec("flash_attn") is not None:
+        return []
+    OmegaConf.update(model, "override_config.attn_implementation", "sdpa", force_add=True)
+    model.use_remove_padding = config.actor_rollout_ref.actor.use_remove_padding = False
+    return [
+        "warning: flash-attn is not installed, so the actor uses sdpa on padded batches, which is slower."
+    ]

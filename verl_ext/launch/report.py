@@ -1,0 +1,117 @@
+"""What the user reads of a run: its plan, its progress, its result."""
+
+import re
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from verl_ext.runs.curves import ACCURACY, ANSWER_FOUND, REWARD, curve
+from verl_ext.runs.folder import Metrics, RunFolder
+
+_POLL_SECONDS = 0.5
+_SAMPLE_CHARACTERS = 300
+
+
+def show_rows(console: Console, rows: Mapping[str, object]) -> None:
+    for label, text in rows.items():
+        console.print(f"  {label:<13} {text}")
+
+
+@contextmanager
+def show_progress(console: Console, folder: RunFolder, first: int, last: int | None) -> Iterator[None]:
+    """Follow the metrics file: a bar on a terminal, and a line for each step anywhere else."""
+    columns = (BarColumn(bar_width=30), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    bar = Progress(
+        *columns, console=console, redirect_stdout=False, redirect_stderr=False, refresh_per_second=2
+    )
+    task = bar.add_task("starting the workers", total=last, completed=first)
+    done = threading.Event()
+
+    def follow() -> None:
+        shown, size, began = first, -1, None
+        ended = False
+        while not ended:
+            ended = done.wait(_POLL_SECONDS)
+            if size == (size := folder.metrics_file.stat().st_size if folder.metrics_file.exists() else 0):
+                continue
+            for step, data in folder.read_metrics().items():
+                if step == 0 == shown:
+                    bar.update(task, description="training")
+                if step <= shown:
+                    continue
+                began = began or time.monotonic() - data["timing_s/step"]
+                shown, status = step, _status(data, (time.monotonic() - began) / (step - first), step, last)
+                bar.update(task, completed=step, description=status)
+                if not console.is_terminal:
+                    console.print(f"step {step}/{last or '?'}  {status}")
+                if data.get("actor/nonfinite_frac") or data.get("actor/grad_norm", 0) is None:
+                    console.print(
+                        f"warning: step {step} met NaN or infinity, and kept it out of the weights."
+                    )
+
+    follower = threading.Thread(target=follow, daemon=True)
+    if console.is_terminal:
+        bar.start()
+    follower.start()
+    try:
+        yield
+    finally:
+        done.set()
+        follower.join()
+        if console.is_terminal:
+            bar.stop()
+
+
+def show_result(console: Console, folder: RunFolder) -> None:
+    metrics = folder.read_metrics()
+    accuracy = curve(metrics, ACCURACY)
+    if accuracy:
+        steps = sorted({min(accuracy), max(accuracy)})
+        console.print(f"\nValidation at step {' → '.join(map(str, steps))}")
+        show_rows(console, _scores(metrics, steps) | _samples(folder, steps))
+    files = (folder.config_file, folder.metrics_file, folder.plot_file, folder.log_file)
+    console.print(f"\nFiles in {folder.path}")
+    console.print(f"  {', '.join(file.name for file in files if file.exists())}")
+    for step in folder.whole_checkpoints()[-1:]:
+        console.print(f"  {str(folder.checkpoint(step)).removeprefix(f'{folder.path}/')}")
+
+
+def _status(data: Mapping[str, Any], step_seconds: float, step: int, last: int | None) -> str:
+    reward = "?" if data.get(REWARD) is None else f"{data[REWARD]:.2f}"
+    left = f"  {timedelta(seconds=round(step_seconds * (last - step)))} left" if last else ""
+    return f"reward {reward}{left}"
+
+
+def _scores(metrics: Metrics, steps: list[int]) -> dict[str, str]:
+    curves = {"accuracy": curve(metrics, ACCURACY), "answer found": curve(metrics, ANSWER_FOUND)}
+    return {
+        label: " → ".join(f"{values[step]:.3f}" for step in steps)
+        for label, values in curves.items()
+        if all(step in values for step in steps)
+    }
+
+
+def _samples(folder: RunFolder, steps: list[int]) -> dict[str, str]:
+    """One prompt's answer at each step. It is the first in the alphabet, not one picked for its result."""
+    samples = [min(folder.validation_samples(step), key=lambda s: s["input"], default=None) for step in steps]
+    rows = {}
+    for label, sample in zip(("before", "after")[-len(steps) :], samples, strict=True):
+        if sample is not None:
+            # The chat template's role names are still in the text.
+            question = re.sub(r"(?s)^.*\buser\n|\s*\bassistant\n.*$", "", sample["input"])
+            rows["prompt"] = _one_line(question)
+            rows[label] = f"{_one_line(sample['output'])}  [reward {sample['score']:g}]"
+    return rows
+
+
+def _one_line(text: str) -> str:
+    """Model output may hold control characters, which a terminal would obey."""
+    line = " ".join("".join(char if char.isprintable() else " " for char in text).split())
+    half = _SAMPLE_CHARACTERS // 2
+    return line if len(line) <= _SAMPLE_CHARACTERS else f"{line[:half]} … {line[-half:]}"

@@ -1,0 +1,115 @@
+"""The launchers' environment variables, turned into overrides."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from verl_ext.catalog import choices
+from verl_ext.errors import UsageError, unknown_name
+from verl_ext.overrides import by_key, literal
+
+_MEGATRON_SIZES = {
+    "TRAIN_TP": "tensor_model_parallel_size",
+    "TRAIN_PP": "pipeline_model_parallel_size",
+    "TRAIN_EP": "expert_model_parallel_size",
+}
+_GROUPS = {"DEVICE": "hardware", "TRAIN_BACKEND": "backend", "INFER_BACKEND": "engine", "MODE": "mode"}
+_PATHS = {"MODEL_PATH": "actor_rollout_ref.model.path", "RUN_DIR": "verl_ext.run_dir"}
+# For a plan made on a machine that has none.
+_GPUS_IN_A_NODE = 8
+
+VARIABLES = (*_GROUPS, *_PATHS, *_MEGATRON_SIZES, "NNODES", "NGPUS_PER_NODE", "ROLLOUT_TP", "MAX_LAG")
+
+
+@dataclass(frozen=True)
+class Launch:
+    algorithm: str
+    overrides: list[str]
+    """From the variables, then the user's own, which so win."""
+    on_cpu: bool
+    cluster: str | None
+    """The address of the user's Ray cluster. None for a local run, which starts a Ray of its own."""
+
+
+def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, str], gpus: int) -> Launch:
+    """`gpus` is how many this machine has."""
+    if algorithm not in choices("algorithm"):
+        raise unknown_name("algorithm", algorithm, choices("algorithm"))
+    variables = {name: environ[name] for name in VARIABLES if environ.get(name)}
+    given = by_key(arguments)
+
+    def group(variable: str, default: str) -> str:
+        name = _GROUPS[variable]
+        choice = given.get(name, variables.get(variable, default))
+        if choice not in choices(name):
+            raise unknown_name(variable, choice, choices(name))
+        return choice
+
+    device = group("DEVICE", "gpu" if gpus else "cpu")
+    on_cpu = device == "cpu"
+    backend, mode = group("TRAIN_BACKEND", "fsdp2"), group("MODE", "sync")
+    engine = group("INFER_BACKEND", "cpu" if on_cpu else "vllm")
+    if on_cpu and backend == "megatron":
+        raise UsageError(
+            "TRAIN_BACKEND=megatron needs GPUs. Use fsdp2, or plan for a cluster with DEVICE=gpu --dry-run."
+        )
+    if not on_cpu and engine == "cpu":
+        raise UsageError("INFER_BACKEND=cpu needs DEVICE=cpu. On GPUs, use vllm or sglang.")
+
+    settings: dict[str, object] = {"hardware": device, "backend": backend, "engine": engine, "mode": mode}
+    settings["task"] = "largest" if on_cpu else "gsm8k"
+    nodes = _count(variables, "NNODES", 1)
+    ranks = (2 if mode == "async" and nodes == 1 else 1) if on_cpu else gpus or _GPUS_IN_A_NODE
+    settings |= _placement(nodes, _count(variables, "NGPUS_PER_NODE", ranks), mode)
+    settings |= _sizes(variables, backend, mode)
+    for name in variables.keys() & _PATHS.keys():
+        if "${" in variables[name]:
+            raise UsageError(f"{name} holds '${{', which verl's config would expand. Use a path without it.")
+        settings[_PATHS[name]] = variables[name]
+
+    several = given.get("trainer.nnodes", str(nodes)) != "1"
+    address = (
+        given.get("ray_kwargs.ray_init.address")
+        or environ.get("RAY_ADDRESS")
+        or ("auto" if several else None)
+    )
+    overrides = [f"{key}={literal(value)}" for key, value in settings.items()]
+    return Launch(algorithm, [*overrides, *arguments], on_cpu, None if address == "local" else address)
+
+
+def _placement(nodes: int, ranks: int, mode: str) -> dict[str, int]:
+    """Asynchronous rollout takes half of the nodes, or half of the only one."""
+    if mode == "sync":
+        return {"trainer.nnodes": nodes, "trainer.n_gpus_per_node": ranks}
+    split_nodes = nodes > 1
+    return {
+        "trainer.nnodes": nodes - nodes // 2,
+        "trainer.n_gpus_per_node": ranks if split_nodes else ranks - ranks // 2,
+        "actor_rollout_ref.rollout.nnodes": nodes // 2 if split_nodes else 1,
+        "actor_rollout_ref.rollout.n_gpus_per_node": ranks if split_nodes else ranks // 2,
+    }
+
+
+def _sizes(variables: Mapping[str, str], backend: str, mode: str) -> dict[str, int]:
+    sizes = {"actor_rollout_ref.rollout.tensor_model_parallel_size": _count(variables, "ROLLOUT_TP", 1)}
+    for name, key in _MEGATRON_SIZES.items():
+        size = _count(variables, name, 1)
+        if backend == "megatron":
+            sizes[f"actor_rollout_ref.actor.megatron.{key}"] = size
+        elif size > 1:
+            raise UsageError(
+                f"{name}={size} is a setting of Megatron. Set TRAIN_BACKEND=megatron, or unset {name}."
+            )
+    if "MAX_LAG" in variables:
+        if mode != "async":
+            raise UsageError(
+                "MAX_LAG is a setting of asynchronous training. Set MODE=async, or unset MAX_LAG."
+            )
+        sizes["verl_ext.max_lag"] = _count(variables, "MAX_LAG", 1)
+    return sizes
+
+
+def _count(variables: Mapping[str, str], name: str, default: int) -> int:
+    text = variables.get(name, str(default)).strip()
+    if not text.isdecimal() or int(text) < 1:
+        raise UsageError(f"{name}={text} must be a whole number, 1 or more.")
+    return int(text)
