@@ -7,7 +7,7 @@ from typing import Any
 _HOMES = {
     "Terms": "verl_ext.objectives",
     "Tokens": "verl_ext.tokens",
-    "audit": "verl_ext.integration.audit",
+    "audit": "verl_ext.integration.auditing",
     "objective": "verl_ext.objectives",
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.fixed_batch import SPLITS, Case, on_ranks, run_fsdp_cases
+from support.fixed_batch import SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
 
 WITH_ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
 LOSSES = {
@@ -31,11 +31,6 @@ def outcomes(tiny, tmp_path_factory):
         ranks: on_ranks(ranks, tmp_path_factory.mktemp("ranks"), run_fsdp_cases, tiny.model, CASES)
         for ranks in (1, 2)
     }
-
-
-def assert_same_gradient(actual, expected):
-    assert expected.norm() > 0.1
-    assert (actual - expected).norm() <= 1e-5 * expected.norm()
 
 
 @pytest.mark.parametrize("name", LOSSES)

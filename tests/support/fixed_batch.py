@@ -29,12 +29,16 @@ class Case:
     advantages: tuple = ADVANTAGES
     data: dict = field(default_factory=dict)
     """Further values for the batch, as the trainer's `extra_info`."""
+    old_policy: str | None = None
+    """With "computed", the old-policy pass runs. "current" and "unused" mark the rows as the trainer does."""
 
 
 @dataclass
 class Outcome:
     gradient: torch.Tensor
     metrics: dict
+    tokens: int = 0
+    """Passed through the model, on all ranks."""
 
 
 def make_rows(vocabulary_size, advantages=ADVANTAGES):
@@ -123,6 +127,7 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
     from verl.utils.metric import reduce_metrics
     from verl.utils.py_functional import rename_dict
     from verl.workers.utils.losses import ppo_loss
+    from verl.workers.utils.padding import response_from_nested
 
     engine = worker.engine
     rank, ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
@@ -131,9 +136,13 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
     split = SPLITS[case.split] | ({"micro_batch_size_per_gpu": len(rows)} if case.split == "whole" else {})
     config = actor_config(case.loss_mode, **case.actor)
     entropy = config.entropy_coeff != 0
-    batch = as_batch(
-        rows, global_batch_size=ROWS, mini_batch_size=ROWS, calculate_entropy=entropy, **split, **case.data
-    )
+    values = {"global_batch_size": ROWS, "mini_batch_size": ROWS, "calculate_entropy": entropy}
+    batch = as_batch(rows, **values, **split, **case.data)
+    if case.old_policy == "computed":
+        scored = worker.infer_batch(as_batch(rows, compute_loss=False, **split, **case.data))
+        batch["old_log_probs"] = response_from_nested(scored["log_probs"], batch["response_mask"])
+    elif case.old_policy is not None:
+        tu.assign_non_tensor_stack(batch, "old_policy", [case.old_policy] * len(rows))
     gradients = []
 
     def optimizer_step():
@@ -152,7 +161,24 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
 
 def run_fsdp_cases(model, cases):
     worker = fsdp_worker(model)
-    return {name: run_case(worker, case) for name, case in cases.items()}
+    embedded = []
+    embedding = next(
+        layer for layer in worker.engine.module.modules() if isinstance(layer, torch.nn.Embedding)
+    )
+    embedding.register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[0].numel()))
+    outcomes = {}
+    for name, case in cases.items():
+        embedded.clear()
+        outcomes[name] = run_case(worker, case)
+        tokens = torch.tensor(sum(embedded))
+        torch.distributed.all_reduce(tokens)
+        outcomes[name].tokens = int(tokens)
+    return outcomes
+
+
+def assert_same_gradient(actual, expected):
+    assert expected.norm() > 0.1
+    assert (actual - expected).norm() <= 1e-5 * expected.norm()
 
 
 def on_ranks(ranks, folder, function, *arguments):

@@ -19,6 +19,14 @@ verl_ext:
   run_dir: runs/${trainer.experiment_name}
   # With group filtering, a step that has drawn this many batches without filling one stops the run.
   max_batches_per_step: 50
+  # How often the trainer looks whether the rollout has ended. verl's 2 s can be longer than a whole step.
+  poll_seconds: 0.1
+  # Work that cannot change the gradient is left out. docs/speed.md says when each applies.
+  savings:
+    old_policy_pass: true
+    zero_advantage_rows: true
+    shared_prompt: true
+    response_logits: true
 
 data:
   seed: ${seed}
@@ -56,3 +64,10 @@ trainer:
   default_local_dir: ${verl_ext.run_dir}/checkpoints
   validation_data_dir: ${verl_ext.run_dir}/validation
   max_actor_ckpt_to_keep: 1
+
+ray_kwargs:
+  ray_init:
+    runtime_env:
+      env_vars:
+        # Selects the FSDP engine that applies the savings.
+        VERL_ENGINE_VENDOR: verl_ext

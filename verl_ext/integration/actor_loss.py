@@ -7,12 +7,14 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.trainer.ppo.core_algos import get_policy_loss_fn, kl_penalty
+from verl.utils import tensordict_utils as tu
 from verl.utils.metric import AggregationType
 from verl.workers.config import ActorConfig
 from verl.workers.utils.padding import no_padding_2_padding
 
 from verl_ext.diagnostics import token_metrics
 from verl_ext.integration.policy_loss import PolicyLoss, settings_of, thresholds_of
+from verl_ext.integration.savings import OldPolicy
 from verl_ext.integration.window_metric import WindowMetric
 from verl_ext.objectives import OBJECTIVES
 from verl_ext.tokens import Tokens
@@ -30,6 +32,19 @@ _FIELDS = (
 )
 # verl's losses whose clip is one of ours, so that the clip's metrics are defined for them too.
 _SAME_CLIP = {"vanilla": "ppo_clip", "gpg": "reinforce"}
+_NEED_THE_RATIO: tuple[str, ...] = (
+    "ppo_kl",
+    "probs_ratio",
+    "grpo_would_clip_frac",
+    "would_clip_and_low_prob_frac",
+)
+_NEED_THE_OLD_POLICY = (
+    "gen_kl_error",
+    "policy_kl_error",
+    "js_divergence_error",
+    "token_mult_prob_error",
+    "sampling_importance_ratio",
+)
 
 
 def actor_loss(
@@ -41,9 +56,12 @@ def actor_loss(
 ) -> LossAndMetrics:
     """Ours for our objectives. Any other loss is still computed by `stock`, and only its metrics change."""
     padded = data.select(*(field for field in _FIELDS if field in data)).to_padded_tensor()
+    log_prob = no_padding_2_padding(model_output["log_probs"], data)
+    # The rows of a window all have the same source.
+    old_policy = OldPolicy(tu.get(data, "old_policy", [OldPolicy.COMPUTED])[0])
     tokens = Tokens.clean(
-        no_padding_2_padding(model_output["log_probs"], data),
-        padded["old_log_probs"],
+        log_prob,
+        padded["old_log_probs"] if old_policy is OldPolicy.COMPUTED else log_prob,
         padded["advantages"],
         padded["response_mask"],
         padded.get("rollout_is_weights", None),
@@ -58,6 +76,12 @@ def actor_loss(
         data["batch_num_tokens"], data["global_batch_size"], data["dp_size"], config.loss_scale_factor
     )
     loss, values = policy_loss.evaluate(tokens, config, window, config.loss_agg_mode)
+    if tu.get(data, "silent_window"):
+        values = {}
+    elif tu.get(data, "without_old_policy"):
+        values = _without_old_policy(
+            values, old_policy, hooked=config.policy_loss.get("weight_hook") is not None
+        )
     metrics = _over_tokens(values, tokens) | {"actor/pg_loss": WindowMetric.share(loss)}
 
     if (entropy := model_output.get("entropy")) is not None:
@@ -72,6 +96,17 @@ def actor_loss(
         loss = loss + config.kl_loss_coef * kl_loss
         metrics |= {"kl_loss": WindowMetric.share(kl_loss), "kl_coef": config.kl_loss_coef}
     return loss, metrics
+
+
+def _without_old_policy(values: dict[str, Tensor], source: OldPolicy, hooked: bool) -> dict[str, Tensor]:
+    """Leave out what only the skipped pass could tell. The first window alone would always say r = 1."""
+    unknown = _NEED_THE_RATIO + (() if hooked else ("probs_ratio_clamped",))
+    unknown += _NEED_THE_OLD_POLICY if source is OldPolicy.UNUSED else ()
+    return {name: value for name, value in values.items() if _stem(name) not in unknown}
+
+
+def _stem(name: str) -> str:
+    return name.removeprefix("actor/").removesuffix("_min").removesuffix("_max")
 
 
 def _over_tokens(values: Mapping[str, Tensor], tokens: Tokens) -> dict[str, Any]:

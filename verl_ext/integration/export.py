@@ -1,22 +1,87 @@
-"""Turn an actor's checkpoint into a `transformers` folder, with verl's merger."""
+"""Turn an actor's checkpoint into a `transformers` folder, with verl's merger where one is needed."""
 
+import json
+import shutil
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
+from verl.model_merger.output_validation import validate_hf_model_output
+from verl.utils.device import get_torch_device
+
+from verl_ext.errors import UsageError
 
 
 def merge_checkpoint(checkpoint: Path, target: Path, config: Mapping[str, Any]) -> None:
-    """`config` is the run's. The merger writes bfloat16."""
+    """`config` is the run's. The mergers write bfloat16."""
     target.mkdir(parents=True)
-    merger_config = ModelMergerConfig(
-        operation="merge",
-        backend="fsdp",
-        target_dir=str(target),
-        local_dir=str(checkpoint),
-        hf_model_config_path=str(checkpoint / "huggingface"),
-        trust_remote_code=config["actor_rollout_ref"]["model"]["trust_remote_code"],
-    )
-    FSDPModelMerger(merger_config).merge_and_save()
+    model = config["actor_rollout_ref"]["model"]
+
+    def merger_config(backend: str, model_config: Path | str) -> ModelMergerConfig:
+        return ModelMergerConfig(
+            operation="merge",
+            backend=backend,
+            target_dir=str(target),
+            local_dir=str(checkpoint),
+            hf_model_config_path=str(model_config),
+            trust_remote_code=model["trust_remote_code"],
+        )
+
+    if config["actor_rollout_ref"]["actor"]["strategy"] != "megatron":
+        FSDPModelMerger(merger_config("fsdp", checkpoint / "huggingface")).merge_and_save()
+    elif (weights := _saved_by_bridge(checkpoint)) is not None:
+        _copy_model(weights, target)
+    else:
+        # Such a checkpoint holds neither the model's config nor its tokenizer.
+        _merge_megatron_shards(merger_config("megatron", model["path"]))
+
+
+def _saved_by_bridge(checkpoint: Path) -> Path | None:
+    """The `transformers` folder in a Megatron checkpoint. use_dist_checkpointing saves shards instead."""
+    contents = json.loads((checkpoint / "ckpt_contents.json").read_bytes())["contents"]
+    saved = contents.get("hf_model", contents.get("model"))
+    if saved is None:
+        raise UsageError(
+            f"{checkpoint} holds no weights. "
+            "Train with 'model' in actor_rollout_ref.actor.checkpoint.save_contents."
+        )
+    if "peft_adapters" in contents:
+        adapter = checkpoint / saved["path"] / "adapter"
+        raise UsageError(f"{checkpoint} holds a LoRA adapter and no whole model. Load {adapter} with peft.")
+    return checkpoint / saved["path"] if saved["format"] == "huggingface" else None
+
+
+def _copy_model(source: Path, target: Path) -> None:
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    _unlist_unwritten_head(target)
+    try:
+        validate_hf_model_output(target)
+    except RuntimeError as error:
+        raise UsageError(f"{source} is not a whole model. {error}") from error
+
+
+def _unlist_unwritten_head(folder: Path) -> None:
+    """mbridge copies the original model's index, but never writes a head that is tied to the embedding."""
+    index_file = folder / "model.safetensors.index.json"
+    if not index_file.exists():
+        return
+    index = json.loads(index_file.read_bytes())
+    shard = index["weight_map"].get("lm_head.weight")
+    tied = json.loads((folder / "config.json").read_bytes()).get("tie_word_embeddings")
+    if tied and shard and not (folder / shard).exists():
+        del index["weight_map"]["lm_head.weight"]
+        index_file.write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _merge_megatron_shards(config: ModelMergerConfig) -> None:
+    if not get_torch_device().is_available() or find_spec("megatron") is None:
+        raise UsageError(
+            f"{config.local_dir} holds Megatron's shards, which take Megatron and a GPU to read. "
+            "Export on a machine that can train with it."
+        )
+    from verl.model_merger.megatron_model_merger import MegatronModelMerger
+
+    MegatronModelMerger(config).merge_and_save()

@@ -1,27 +1,17 @@
-"""verl's own trainers, extended through their hooks: a run folder, repeatable batches, fixed windows."""
+"""verl's own trainers, extended through their hooks: a run folder, and repeatable batches."""
 
 import logging
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
-from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import PPOTrainerSeparateAsync, PPOTrainerSync, register_trainer
-from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 from verl.utils import tensordict_utils as tu
-from verl.utils.seqlen_balancing import (
-    calculate_workload,
-    get_seqlen_balanced_partitions,
-    log_seqlen_unbalance,
-)
 
 from verl_ext.errors import UsageError
+from verl_ext.integration.steps import SavingSteps
 from verl_ext.runs.folder import SAVED, RunFolder
-
-# verl waits 2 s between looks at the rollout, which is longer than a small model's whole step.
-_POLL_SECONDS = 0.05
 
 
 class _RunRecorder:
@@ -36,7 +26,7 @@ class _RunRecorder:
             self.folder.prune_checkpoints(self.keep)
 
 
-class _Extensions(PPOTrainer):
+class _Extensions(SavingSteps):
     stock_mode: str
 
     def __init__(self, config: DictConfig) -> None:
@@ -48,7 +38,8 @@ class _Extensions(PPOTrainer):
         config.trainer.max_actor_ckpt_to_keep = None
         self._prompts_this_step = 0
         super().__init__(config)
-        self.replay_buffer.poll_interval = _POLL_SECONDS
+        if config.verl_ext.poll_seconds is not None:
+            self.replay_buffer.poll_interval = config.verl_ext.poll_seconds
 
     def _load_checkpoint(self) -> None:
         trainer = self.config.trainer
@@ -89,28 +80,6 @@ class _Extensions(PPOTrainer):
                 "are all equal, or their rollouts fail. Set algorithm.filter_groups.enable=false, change the "
                 "data, or raise verl_ext.max_batches_per_step."
             )
-        return batch
-
-    def _balance_batch(self, batch: KVBatchMeta, metrics: dict[str, Any], **kwargs: Any) -> KVBatchMeta:
-        """Cut the batch into windows in prompt order, and only then balance each window over the ranks.
-
-        verl balances first, so the rows that share an optimizer step change with the rank count.
-        """
-        batch = super()._balance_batch(batch, metrics, **kwargs)
-        ranks = max(self.actor_rollout_wg._dispatch_info["actor"]) + 1
-        rollout = self.config.actor_rollout_ref
-        size = rollout.actor.ppo_mini_batch_size * rollout.rollout.n
-        lengths = [tag["seq_len"] for tag in batch.tags]
-        order = sorted(range(len(batch)), key=batch.keys.__getitem__)
-        rows_of_rank: list[list[int]] = [[] for _ in range(ranks)]
-        for start in range(0, len(order), size):
-            window = order[start : start + size]
-            work = calculate_workload(torch.tensor([lengths[row] for row in window]))
-            parts = get_seqlen_balanced_partitions(work, k_partitions=ranks, equal_size=True)
-            for rows, part in zip(rows_of_rank, parts, strict=True):
-                rows += (window[place] for place in part)
-        metrics.update(log_seqlen_unbalance(lengths, rows_of_rank, prefix="global_seqlen"))
-        batch.reorder([row for rows in rows_of_rank for row in rows])
         return batch
 
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
@@ -49,6 +50,8 @@ def prepare_environment(launch: Launch) -> None:
     """Call before Ray or verl is imported."""
     for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
+    # Ray's handler would end the launcher on SIGTERM before it could end its workers.
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     if launch.on_cpu:
         os.environ["VERL_PLATFORM"] = "cpu"
     if launch.cluster is None:
@@ -89,6 +92,9 @@ def ray_session(config: DictConfig, launch: Launch, worker_command: str | None) 
         try:
             yield
         finally:
+            # A second Ctrl-C must not leave workers behind.
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(stop, signal.SIG_IGN)
             # Listed first: once Ray's own processes are gone, their children are no longer ours to find.
             started = psutil.Process().children(recursive=True)
             ray.shutdown()

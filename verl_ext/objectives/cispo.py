@@ -8,7 +8,7 @@ from verl_ext.objectives.definition import Terms, objective
 from verl_ext.tokens import Tokens
 
 
-@objective("cispo", describe=ratio_bounds)
+@objective("cispo", describe=ratio_bounds, zero_without_advantage=True)
 def cispo(tokens: Tokens, *, clip_ratio_low: float = 1.0, clip_ratio_high: float = 5.0) -> Terms:
     ratio = tokens.ratio.detach()
     weights = ratio.clamp(1 - clip_ratio_low, 1 + clip_ratio_high)

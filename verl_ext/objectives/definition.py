@@ -38,6 +38,11 @@ class Objective:
     aggregation: str | None
     applies_weights: bool
     describe: Callable[..., str | None] | None
+    zero_without_advantage: bool
+    uses_old_policy: Callable[..., bool] | None
+
+    def needs_old_policy(self, settings: Mapping[str, Any]) -> bool:
+        return self.uses_old_policy is None or self.uses_old_policy(**settings)
 
     def resolve(self, lookup: Callable[[str], Any]) -> dict[str, Any]:
         """Each setting's checked value: what `lookup` gives, or the default where it gives None."""
@@ -74,6 +79,8 @@ def objective(
     aggregation: str | None = None,
     applies_weights: bool = False,
     describe: Callable[..., str | None] | None = None,
+    zero_without_advantage: bool = False,
+    uses_old_policy: Callable[..., bool] | None = None,
 ) -> Callable[[Formula], Formula]:
     """Register `formula(tokens, *, setting: type = default, ...)` as the policy loss `name`.
 
@@ -82,6 +89,8 @@ def objective(
         aggregation: a `loss_agg_mode` that is part of the objective, and so overrides the config's.
         applies_weights: the formula uses `tokens.weights` itself, so they are not multiplied in.
         describe: takes the settings, and words the bounds in force. It may refuse them with a ValueError.
+        zero_without_advantage: a row whose advantages are all 0 has no loss and no gradient, and so may be left out.
+        uses_old_policy: takes the settings, and says whether the formula reads the old policy at all.
     """
     if not isinstance(name, str):
         raise UsageError('The decorator needs a name: write @objective("my_loss").')
@@ -95,7 +104,16 @@ def objective(
             raise UsageError(
                 f"The objective {name} exists in {taken.formula.__module__}. Choose another name."
             )
-        defined = Objective(name, formula, declared_settings(formula), aggregation, applies_weights, describe)
+        defined = Objective(
+            name,
+            formula,
+            declared_settings(formula),
+            aggregation,
+            applies_weights,
+            describe,
+            zero_without_advantage,
+            uses_old_policy,
+        )
         OBJECTIVES[name] = defined
         for watcher in _watchers:
             watcher(defined)

@@ -20,7 +20,7 @@ def _bounds(clip_ratio_low: float, clip_ratio_high: float) -> str:
     )
 
 
-@objective("geo_mean", aggregation="seq-mean-token-mean", describe=_bounds)
+@objective("geo_mean", aggregation="seq-mean-token-mean", describe=_bounds, zero_without_advantage=True)
 def geo_mean(tokens: Tokens, *, clip_ratio_low: float = 0.4, clip_ratio_high: float = 0.4) -> Terms:
     log_ratio, advantages = tokens.log_ratio, tokens.advantages
     clamped = log_ratio.detach().clamp(-clip_ratio_low, clip_ratio_high)

@@ -12,8 +12,8 @@ from verl_ext.tokens import Tokens
 _MAX_LOG_RATIO = 10.0
 
 
-@objective("gspo", describe=ratio_bounds)
-@objective("gspo_token", describe=ratio_bounds)
+@objective("gspo", describe=ratio_bounds, zero_without_advantage=True)
+@objective("gspo_token", describe=ratio_bounds, zero_without_advantage=True)
 def gspo(tokens: Tokens, *, clip_ratio_low: float = 3e-4, clip_ratio_high: float = 4e-4) -> Terms:
     sequence = tokens.row_mean(tokens.log_ratio.detach()).unsqueeze(-1)
     ratio = (tokens.log_prob - tokens.log_prob.detach() + sequence).clamp(max=_MAX_LOG_RATIO).exp()

@@ -6,6 +6,6 @@ from verl_ext.objectives.gspo import gspo
 from verl_ext.tokens import Tokens
 
 
-@objective("luspo", aggregation="seq-mean-token-sum", describe=ratio_bounds)
+@objective("luspo", aggregation="seq-mean-token-sum", describe=ratio_bounds, zero_without_advantage=True)
 def luspo(tokens: Tokens, *, clip_ratio_low: float = 2e-3, clip_ratio_high: float = 2.5e-3) -> Terms:
     return gspo(tokens, clip_ratio_low=clip_ratio_low, clip_ratio_high=clip_ratio_high)

@@ -22,7 +22,11 @@ def _bounds(weight_hook: str | None, weight_hook_low: float, weight_hook_high: f
     return f"weighted by {weight_hook}"
 
 
-@objective("reinforce", describe=_bounds)
+def _uses_old_policy(weight_hook: str | None, **_: float) -> bool:
+    return weight_hook not in (None, "sampler")
+
+
+@objective("reinforce", describe=_bounds, zero_without_advantage=True, uses_old_policy=_uses_old_policy)
 def reinforce(
     tokens: Tokens,
     *,

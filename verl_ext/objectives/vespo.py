@@ -22,7 +22,7 @@ def _kernel(k_pos: float, lambda_pos: float, k_neg: float, lambda_neg: float) ->
     return f"(k, λ) = ({k_pos:g}, {lambda_pos:g}) where A ≥ 0, else ({k_neg:g}, {lambda_neg:g})"
 
 
-@objective("vespo", applies_weights=True, describe=_kernel)
+@objective("vespo", applies_weights=True, describe=_kernel, zero_without_advantage=True)
 def vespo(
     tokens: Tokens,
     *,

@@ -12,7 +12,7 @@ ANSWER_FOUND = r"val-aux/.+/answer_found/mean@\d+"
 
 _PANELS = {
     "Reward and validation": {"training reward": REWARD, "accuracy": ACCURACY, "answer found": ANSWER_FOUND},
-    "Entropy": {"entropy": "actor/entropy"},
+    "Entropy": {"entropy": "actor/approx_entropy"},
     "Ratio to the old policy": {"largest": "actor/probs_ratio_max", "smallest": "actor/probs_ratio_min"},
     "Response length (tokens)": {"mean": "response_length/mean"},
 }

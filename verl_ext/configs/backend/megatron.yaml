@@ -5,5 +5,21 @@ defaults:
 actor_rollout_ref:
   actor:
     megatron:
-      # mbridge is on PyPI. verl's default, megatron-bridge, is not.
+      # mbridge, which needs megatron-core older than 0.17. Set false for verl's default, Megatron-Bridge,
+      # which needs Python 3.12.
       vanilla_mbridge: true
+      override_transformer_config:
+        # What model.enable_gradient_checkpointing gives FSDP. Megatron does not read that key.
+        recompute_granularity: full
+        recompute_method: uniform
+        recompute_num_layers: 1
+      override_ddp_config:
+        # FSDP skips an update whose gradient is not finite. Megatron would apply it, so stop the run.
+        check_for_nan_in_grad: true
+    optim:
+      # Or a resumed run starts its learning-rate schedule again, warm-up included.
+      use_checkpoint_opt_param_scheduler: true
+      # verl does not hand optim.betas to Megatron.
+      override_optimizer_config:
+        adam_beta1: ${actor_rollout_ref.actor.optim.betas[0]}
+        adam_beta2: ${actor_rollout_ref.actor.optim.betas[1]}

@@ -1,0 +1,171 @@
+"""A small random window, and a loss run on it the way verl would."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from verl.trainer.ppo.core_algos import get_policy_loss_fn
+from verl.utils import tensordict_utils as tu
+from verl.utils.metric import Metric
+from verl.utils.py_functional import append_to_dict
+from verl.workers.config import ActorConfig
+from verl.workers.utils import losses
+
+from verl_ext.errors import unknown_name
+from verl_ext.integration.loss_config import STOCK_KEYS, OpenPolicyLossConfig
+from verl_ext.integration.policy_loss import PolicyLoss
+from verl_ext.window import AGGREGATIONS
+
+# By rank, then by micro-batch: the rows.
+Split = Sequence[Sequence[Sequence[int]]]
+
+# Smallest first, so that the first failure is the easiest to read.
+_SHAPES = ((2, 1), (2, 2), (2, 3), (4, 4), (8, 7))
+_ACTOR_KEYS = frozenset(field.name for field in fields(ActorConfig))
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: Mapping[str, Any]
+    aggregation: str
+    inputs: Mapping[str, Tensor]
+    """By the loss's argument names, each of shape (rows, width)."""
+
+    @property
+    def mask(self) -> Tensor:
+        return self.inputs["response_mask"]
+
+    @property
+    def rows(self) -> list[int]:
+        return list(range(len(self.mask)))
+
+    def changed(self, **inputs: Tensor) -> "Trial":
+        return replace(self, inputs={**self.inputs, **inputs})
+
+    def mapped(self, function: Any) -> "Trial":
+        """Apply a function to every input but the mask."""
+        return self.changed(
+            **{name: function(x) for name, x in self.inputs.items() if name != "response_mask"}
+        )
+
+    def evaluate(self, split: Split | None = None, sequences: int | None = None) -> tuple[Tensor, Tensor]:
+        """The window's loss and its gradient: summed over micro-batches, averaged over ranks."""
+        split = split or [[self.rows]]
+        config = self._config()
+        config.global_batch_info.update(
+            self._window(split, sequences), loss_scale_factor=config.loss_scale_factor
+        )
+        loss_function = get_policy_loss_fn(self.name)
+        log_prob = self.inputs["log_prob"].clone().requires_grad_()
+        inputs = {**self.inputs, "log_prob": log_prob}
+        if not isinstance(loss_function, PolicyLoss):
+            del inputs["rollout_log_prob"]
+        total = log_prob.new_zeros((), dtype=torch.float64)
+        for rows in itertools.chain(*split):
+            arguments = {"rollout_is_weights": None} | {name: x[list(rows)] for name, x in inputs.items()}
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                total = total + loss_function(**arguments, loss_agg_mode=self.aggregation, config=config)[
+                    0
+                ] / len(split)
+        gradient = torch.autograd.grad(total, log_prob, allow_unused=True)[0] if total.requires_grad else None
+        return total.detach(), torch.zeros_like(log_prob).double() if gradient is None else gradient.double()
+
+    def logged(self, split: Split) -> dict[str, float]:
+        """The metrics that a run would log for this window."""
+        ranks = []
+        for micro_batches in split:
+            gathered: dict[str, Any] = {}
+            for rows in micro_batches:
+                model_output, data = self._as_verl_has_it(rows, self._window(split, None))
+                with torch.random.fork_rng(devices=[]):
+                    torch.manual_seed(0)
+                    append_to_dict(gathered, losses.ppo_loss(self._config(), model_output, data)[1])
+            ranks.append(gathered)
+        return {name: Metric.aggregate_dp([rank[name] for rank in ranks]) for name in ranks[0]}
+
+    def describe(self) -> str:
+        shown = {
+            name: x
+            for name, x in self.inputs.items()
+            if name != "rollout_log_prob" or "weight_hook" in self.settings
+        }
+        lines = [
+            f"{name} = {[[round(v, 2) for v in row] for row in (x * 1).tolist()]}"
+            for name, x in shown.items()
+        ]
+        return "\n".join([f"loss_agg_mode = {self.aggregation}", *lines])
+
+    def _config(self) -> ActorConfig:
+        actor = {name: value for name, value in self.settings.items() if name in _ACTOR_KEYS}
+        own = {name: value for name, value in self.settings.items() if name not in _ACTOR_KEYS}
+        basics = {
+            "strategy": "fsdp",
+            "rollout_n": 1,
+            "ppo_micro_batch_size_per_gpu": 1,
+            "loss_scale_factor": 16,
+        }
+        policy_loss = OpenPolicyLossConfig(loss_mode=self.name, **own)
+        return ActorConfig(**(basics | actor | {"loss_agg_mode": self.aggregation}), policy_loss=policy_loss)
+
+    def _window(self, split: Split, sequences: int | None) -> dict[str, int]:
+        return {
+            "dp_size": len(split),
+            "batch_num_tokens": int(self.mask.sum()),
+            "global_batch_size": sequences or len(self.mask),
+        }
+
+    def _as_verl_has_it(self, rows: Sequence[int], window: dict[str, int]) -> tuple[dict[str, Tensor], Any]:
+        """Jagged rows, behind a prompt of one token."""
+
+        def jagged(values: Tensor) -> Tensor:
+            return torch.nested.as_nested_tensor(list(values[list(rows)]), layout=torch.jagged)
+
+        names = {"old_log_prob": "old_log_probs", "rollout_log_prob": "rollout_log_probs"}
+        columns = {names.get(name, name): jagged(x) for name, x in self.inputs.items() if name != "log_prob"}
+        columns |= {"prompts": jagged(self.mask[:, :1].long()), "responses": jagged(self.mask.long())}
+        log_probs = jagged(torch.nn.functional.pad(self.inputs["log_prob"], (0, 1)))
+        return {"log_probs": log_probs}, tu.get_tensordict(columns, window)
+
+
+def trials(name: str, settings: Mapping[str, Any]) -> list[Trial]:
+    """The same seeded inputs every time: each shape in each aggregation mode, every other one weighted."""
+    loss = get_policy_loss_fn(name)
+    if isinstance(loss, PolicyLoss):
+        known = {"loss_agg_mode", "loss_scale_factor", *loss.objective.settings}
+        for key in settings.keys() - known - STOCK_KEYS:
+            raise unknown_name(f"{name}'s setting", key, known)
+        settings = {key: setting.default for key, setting in loss.objective.settings.items()} | dict(settings)
+        settings = {key: value for key, value in settings.items() if value is not None}
+    modes = [settings["loss_agg_mode"]] if "loss_agg_mode" in settings else AGGREGATIONS
+    generator = torch.Generator().manual_seed(0)
+    return [
+        Trial(name, settings, mode, _random_inputs(shape, number % 2 == 1, generator))
+        for number, (shape, mode) in enumerate(itertools.product(_SHAPES, modes))
+    ]
+
+
+def _random_inputs(shape: tuple[int, int], weighted: bool, generator: torch.Generator) -> dict[str, Tensor]:
+    rows, width = shape
+
+    def uniform(low: float, high: float, size: tuple[int, ...] = shape) -> Tensor:
+        # Two decimals, so that a printed input is the input.
+        return (low + (high - low) * torch.rand(size, generator=generator)).round(decimals=2)
+
+    old = uniform(-4, -2)
+    lengths = torch.randint(1, width + 1, (rows, 1), generator=generator)
+    lengths[:2, 0] = torch.tensor([1, width])
+    signs = torch.tensor([1.0, -1.0]).repeat(rows // 2)[:, None]
+    inputs = {
+        "log_prob": old + uniform(-1.5, 1.5) * uniform(0, 1, (rows, 1)).round(decimals=1).clamp(min=0.1),
+        "old_log_prob": old,
+        "rollout_log_prob": old + uniform(-0.3, 0.3),
+        "advantages": (signs * uniform(0.3, 1.5, (rows, 1))).repeat(1, width),
+        "response_mask": torch.arange(width) < lengths,
+    }
+    inputs["log_prob"] = inputs["log_prob"].round(decimals=2)
+    return inputs | ({"rollout_is_weights": uniform(0.5, 1.5)} if weighted else {})

@@ -1,0 +1,65 @@
+"""From hidden states to log-probabilities, a chunk of tokens at a time, so the full logits never exist."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_CHUNK_TOKENS = 256
+
+
+def token_log_probs(
+    hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool
+) -> Tensor:
+    """From hidden states (tokens, width), a float32 tensor (2, tokens): log-probabilities, then entropies.
+
+    The entropies are 0 unless asked for. verl's fused version always computes them, at three times the cost.
+    """
+    with torch.autocast(hidden.device.type, enabled=False):
+        return _Projection.apply(hidden.to(weight.dtype), weight, labels, temperature, entropy)
+
+
+def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
+    logits = (hidden @ weight.T).float()
+    return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
+
+
+def _chunks(tokens: int) -> list[slice]:
+    return [slice(start, start + _CHUNK_TOKENS) for start in range(0, tokens, _CHUNK_TOKENS)]
+
+
+class _Projection(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool
+    ) -> Tensor:
+        result = torch.zeros(2, len(labels), dtype=torch.float32, device=hidden.device)
+        for chunk in _chunks(len(labels)):
+            log_probs = _log_softmax(hidden[chunk], weight, temperature)
+            result[0, chunk] = log_probs.gather(-1, labels[chunk, None])[:, 0]
+            if entropy:
+                result[1, chunk] = -log_probs.exp().mul_(log_probs).sum(-1)
+        ctx.save_for_backward(hidden, weight, labels, result[1].clone())
+        ctx.temperature, ctx.entropy = temperature, entropy
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, labels, entropies = ctx.saved_tensors
+        by_log_prob, by_entropy = (upstream / ctx.temperature)[..., None]
+        by_hidden = torch.empty_like(hidden)
+        by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
+        for chunk in _chunks(len(labels)):
+            log_probs = _log_softmax(hidden[chunk], weight, ctx.temperature)
+            # dℓ/dz = onehot − p, and dH/dz = −p·(log p + H)
+            factor = -by_log_prob[chunk]
+            if ctx.entropy:
+                factor = factor - by_entropy[chunk] * (log_probs + entropies[chunk, None])
+            by_logits = (
+                log_probs.exp_().mul_(factor).scatter_add_(-1, labels[chunk, None], by_log_prob[chunk])
+            )
+            by_logits = by_logits.to(weight.dtype)
+            by_hidden[chunk] = by_logits @ weight
+            if by_weight is not None:
+                by_weight.addmm_(by_logits.T, hidden[chunk])
+        return by_hidden, by_weight, None, None, None
