@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# Run verl's Megatron engine on the CPU, against its FSDP engine. Needs Linux. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source ci/env.sh
+ensure_installed dev
+
+# Apart from the environment: wherever Megatron can be imported, every process of verl imports it.
+requirements=tests/megatron/requirements.txt
+packages="$REPO/.venv-megatron/$({ python --version && cat "$requirements"; } | cksum | cut -d' ' -f1)"
+if [[ ! -e "$packages/.installed" ]]; then
+    python -m pip install --quiet --no-deps --upgrade --target "$packages" --requirement "$requirements"
+    touch "$packages/.installed"
+fi
+
+export PYTHONPATH="$packages:$REPO/tests/megatron${PYTHONPATH:+:$PYTHONPATH}"
+# Megatron and verl compile small functions, which takes far longer than the tests.
+export TORCHDYNAMO_DISABLE=1
+python -m pytest tests/megatron "$@"

@@ -1,0 +1,62 @@
+"""Everything that the tests look at, from one launch on two ranks and one on a single rank."""
+
+from megatron_on_cpu import jobs
+from support.fixed_batch import ADVANTAGES, SPLITS, Case, on_ranks
+
+GMPO = {"clip_ratio_low": 0.4, "clip_ratio_high": 0.4, "loss_agg_mode": "seq-mean-token-mean"}
+ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
+DR_GRPO = {"loss_agg_mode": "seq-mean-token-sum-norm", "loss_scale_factor": 16}
+OURS = {
+    "geo_mean": {"loss_mode": "geo_mean", "actor": GMPO},
+    "cispo": {"loss_mode": "cispo", "actor": {"clip_ratio_low": 1.0, "clip_ratio_high": 2.0}},
+    "dual_clip": {"loss_mode": "dual_clip", "actor": {"clip_ratio_c": 1.5, **DR_GRPO}},
+    "reinforce": {"loss_mode": "reinforce", "actor": {"policy_loss": {"weight_hook": "sampler"}}},
+    "geo_mean with entropy and KL": {"loss_mode": "geo_mean", "actor": GMPO | ALL_TERMS},
+    "cispo with entropy, KL and a NaN": {
+        "loss_mode": "cispo",
+        "actor": ALL_TERMS,
+        "advantages": (*ADVANTAGES[:-1], float("nan")),
+    },
+}
+LOSSES = OURS | {"verl_geo_mean": {"loss_mode": "verl_geo_mean", "actor": GMPO}}
+ONE_RANK = {
+    "one rank": (),
+    # Megatron's other way to scale a loss, which Megatron-Bridge turns on for context parallelism.
+    "per-token loss": ("megatron.override_transformer_config.calculate_per_token_loss=true",),
+}
+TWO_RANKS = {
+    "data parallel": (),
+    "tensor parallel": ("megatron.tensor_model_parallel_size=2",),
+    "pipeline parallel": ("megatron.pipeline_model_parallel_size=2",),
+}
+
+
+def run_experiments(model, folder):
+    whole = {name: Case(**loss) for name, loss in LOSSES.items()}
+    cases = {(name, split): Case(split=split, **loss) for name, loss in LOSSES.items() for split in SPLITS}
+
+    def comparisons(layouts):
+        return {name: (jobs.megatron_outcomes, model, cases, layout) for name, layout in layouts.items()}
+
+    run, sharded_run = folder / "default", folder / "shards"
+    two = {
+        **comparisons(TWO_RANKS),
+        "steps": (jobs.train_and_save, model, run),
+        "resumed": (jobs.resume, model, run),
+        "resumed as verl does": (jobs.resume, model, run, "optim.use_checkpoint_opt_param_scheduler=false"),
+        "sharded steps": (jobs.train_and_save, model, sharded_run, True),
+    }
+    one = {
+        # First, before anything stands in for CUDA.
+        "fsdp": (jobs.fsdp_outcomes, model, whole),
+        **comparisons(ONE_RANK),
+        "betas": (jobs.adam_betas, model, "optim.betas=[0.8,0.95]"),
+        "NaN": (jobs.step_on_nan, model),
+        "NaN unchecked": (
+            jobs.step_on_nan,
+            model,
+            "megatron.override_ddp_config.check_for_nan_in_grad=false",
+        ),
+        "merged": (jobs.export_with_megatron, sharded_run),
+    }
+    return on_ranks(2, folder, jobs.run_all, two) | on_ranks(1, folder, jobs.run_all, one)

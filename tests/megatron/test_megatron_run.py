@@ -1,0 +1,110 @@
+"""A Megatron run as the launchers configure it, in bfloat16: its optimizer, resuming, and export."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from verl_ext.errors import UsageError
+from verl_ext.launch.export import export
+
+pytest.importorskip("megatron_on_cpu", reason="needs Megatron: run ci/megatron.sh")
+
+CHECKPOINT = "checkpoints/global_step_2/actor"
+
+
+@pytest.fixture
+def run(results, runs, tmp_path):
+    return shutil.copytree(runs / "default", tmp_path / "run")
+
+
+def load_weights(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.bfloat16, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    return dict(model.named_parameters())
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def assert_is_trained_model(folder, trained, original):
+    from transformers import AutoTokenizer
+
+    assert_equal(load_weights(folder), trained)
+    embedding = "model.embed_tokens.weight"
+    assert not torch.equal(trained[embedding], load_weights(original)[embedding])
+    messages = [{"role": "user", "content": "a red"}]
+    exported, expected = (AutoTokenizer.from_pretrained(path) for path in (folder, original))
+    assert exported.apply_chat_template(messages) == expected.apply_chat_template(messages)
+
+
+def test_adam_gets_the_configured_betas(results):
+    assert results["betas"] == {(0.8, 0.95)}
+
+
+def test_a_nan_gradient_stops_the_run_before_it_reaches_the_weights(results, qwen):
+    error, weights = results["NaN"]
+    assert "found NaN" in error
+    assert_equal(weights, load_weights(qwen))
+    error, weights = results["NaN unchecked"]
+    assert error is None
+    assert any(weight.isnan().any() for weight in weights.values())
+
+
+def test_a_resumed_run_takes_the_step_that_the_unbroken_run_took(results):
+    first, _, third = results["steps"]
+    assert_equal(results["resumed"].weights, third.weights)
+    assert results["resumed"].metrics == third.metrics
+    assert results["resumed as verl does"].metrics["actor/lr"] == first.metrics["actor/lr"]
+    assert first.metrics["actor/lr"] < third.metrics["actor/lr"]
+
+
+def test_export_gives_the_checkpoints_weights_where_megatron_is_not_installed(results, run, qwen):
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    subprocess.run([sys.executable, "-m", "verl_ext", "export", run], env=environment, check=True)
+    assert_is_trained_model(run / "export" / "step_2", results["steps"][1].weights, qwen)
+
+
+def test_the_bridges_own_folder_does_not_load(run):
+    with pytest.raises(OSError, match="model-00002-of-00002"):
+        load_weights(run / CHECKPOINT / "model" / "huggingface")
+
+
+def test_export_merges_a_checkpoint_of_shards(results, qwen):
+    assert_is_trained_model(results["merged"], results["sharded steps"][1].weights, qwen)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_export_of_shards_says_what_it_needs(results, runs, tmp_path):
+    with pytest.raises(UsageError, match="Megatron and a GPU"):
+        export(runs / "shards", tmp_path / "model", None)
+
+
+def test_export_refuses_a_checkpoint_that_lost_weights(run):
+    (run / CHECKPOINT / "model" / "huggingface" / "model-00001-of-00002.safetensors").unlink()
+    with pytest.raises(UsageError, match=r"not a whole model.*model-00001-of-00002"):
+        export(run, None, None)
+    assert not any((run / "export").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({}, "holds no weights"),
+        ({"model": {"path": "model/huggingface"}, "peft_adapters": {}}, "LoRA adapter"),
+    ],
+)
+def test_export_refuses_a_checkpoint_without_a_whole_model(run, contents, message):
+    (run / CHECKPOINT / "ckpt_contents.json").write_text(json.dumps({"contents": contents}))
+    with pytest.raises(UsageError, match=message):
+        export(run, None, None)
