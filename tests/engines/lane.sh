@@ -1,0 +1,17 @@
+# shellcheck shell=bash
+# Sourced by ci/vllm_cpu.sh and ci/sglang.sh.
+
+# shellcheck source=ci/env.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../../ci/env.sh"
+
+# The lanes run the engines on the CPU, also on a machine that has a GPU.
+has_gpu() {
+    return 1
+}
+
+# load_in_every_process MODULE: the engines start processes of their own, some of which never import verl.
+load_in_every_process() {
+    local packages
+    packages="$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')"
+    printf '%s\n' "$REPO/tests/engines/stand_ins" "import $1" >"$packages/engine_stand_ins.pth"
+}

@@ -1,0 +1,101 @@
+"""A launcher through verl's own vLLM or SGLang rollout, with the real engine on the CPU."""
+
+import json
+import os
+import threading
+from ipaddress import ip_address
+
+import psutil
+import pytest
+
+from support.smoke import Tiny, assert_reward_rises, smoke
+
+ENGINE = os.environ.get("ENGINE_LANE")
+pytestmark = pytest.mark.skipif(
+    ENGINE is None, reason="needs an engine built for the CPU: run ci/vllm_cpu.sh or ci/sglang.sh"
+)
+
+ROLLOUT = "actor_rollout_ref.rollout"
+# Every other argument is what the engine gets on a GPU.
+WITHOUT_CUDA = {
+    "vllm": [
+        f"{ROLLOUT}.enforce_eager=true",
+        # Or it takes half of the machine's memory.
+        f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_memory_bytes={16 << 20}",
+    ],
+    "sglang": [
+        f"+{ROLLOUT}.engine_kwargs.sglang.device=cpu",
+        f"+{ROLLOUT}.engine_kwargs.sglang.attention_backend=torch_native",
+        f"+{ROLLOUT}.engine_kwargs.sglang.enable_memory_saver=false",
+        f"+{ROLLOUT}.engine_kwargs.sglang.max_total_tokens=8192",
+        # Or it spins on a core that the trainer needs.
+        f"+{ROLLOUT}.engine_kwargs.sglang.sleep_on_idle=true",
+        # verl reads the device ids that Ray would have set on a GPU.
+        "+ray_kwargs.ray_init.runtime_env.env_vars.CUDA_VISIBLE_DEVICES='0,1'",
+    ],
+}
+SETTINGS = [
+    *WITHOUT_CUDA.get(ENGINE, []),
+    # The default is 2 GB of shared memory.
+    f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=1",
+    # Away from 1, so that the log-probabilities agree only if the engine reports them after scaling.
+    f"{ROLLOUT}.temperature=0.8",
+]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    tiny = Tiny(tmp_path_factory.mktemp("tiny"))
+    # As with a real model on a small GPU, the context is longer than the engine's cache.
+    config = tiny.model / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": 32768}))
+    return tiny
+
+
+@pytest.fixture
+def listeners():
+    """The address and the process name of every TCP socket on which the test's processes have listened."""
+    seen, done = set(), threading.Event()
+
+    def watch():
+        while not done.wait(2):
+            for process in psutil.Process().children(recursive=True):
+                try:
+                    sockets = process.net_connections("tcp")
+                    seen.update(
+                        (s.laddr.ip, process.name()) for s in sockets if s.status == psutil.CONN_LISTEN
+                    )
+                except psutil.Error:
+                    continue
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    yield seen
+    done.set()
+    watcher.join()
+
+
+def is_loopback(address):
+    return ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def test_trains_resumes_and_listens_on_loopback_only(tiny, tmp_path, listeners):
+    run = smoke(tiny, "gmpo", tmp_path / "run", overrides=SETTINGS, INFER_BACKEND=ENGINE)
+
+    print(f"\n{ENGINE}: probabilities differ by {max(run.series('training/rollout_probs_diff_max')):.1e}")
+    assert any(name.lower().startswith(f"{ENGINE}::") for _, name in listeners), listeners
+    assert [(address, name) for address, name in listeners if not is_loopback(address)] == []
+
+
+def test_trains_asynchronously(tiny, tmp_path):
+    # NCCL needs GPUs, so the weights reach the rollout's worker as they do with the CPU engine.
+    transport = (
+        f"{ROLLOUT}.checkpoint_engine.backend=object_store",
+        f"{ROLLOUT}.checkpoint_engine.custom_backend_module=verl_ext.cpu.transport",
+    )
+    run = tiny.launch(
+        "gmpo", tmp_path / "run", *SETTINGS, *transport, steps=12, INFER_BACKEND=ENGINE, MODE="async"
+    ).ok()
+
+    assert_reward_rises(run)
+    assert max(run.series("training/off_policy/trajectory_staleness/max")) == 1
