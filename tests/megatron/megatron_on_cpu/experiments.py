@@ -12,6 +12,7 @@ OURS = {
     "dual_clip": {"loss_mode": "dual_clip", "actor": {"clip_ratio_c": 1.5, **DR_GRPO}},
     "reinforce": {"loss_mode": "reinforce", "actor": {"policy_loss": {"weight_hook": "sampler"}}},
     "geo_mean with entropy and KL": {"loss_mode": "geo_mean", "actor": GMPO | ALL_TERMS},
+    "geo_mean without an old-policy pass": {"loss_mode": "geo_mean", "actor": GMPO, "old_policy": "current"},
     "cispo with entropy, KL and a NaN": {
         "loss_mode": "cispo",
         "actor": ALL_TERMS,

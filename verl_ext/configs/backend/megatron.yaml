@@ -5,8 +5,8 @@ defaults:
 actor_rollout_ref:
   actor:
     megatron:
-      # mbridge, which needs megatron-core older than 0.17. Set false for verl's default, Megatron-Bridge,
-      # which needs Python 3.12.
+      # mbridge needs megatron-core older than 0.17, and ignores RoPE scaling such as Llama 3's.
+      # Set false for verl's default, Megatron-Bridge, which needs Python 3.12.
       vanilla_mbridge: true
       override_transformer_config:
         # What model.enable_gradient_checkpointing gives FSDP. Megatron does not read that key.
