@@ -10,7 +10,7 @@ ensure_installed() {
     if ! (cd / && python -c "
 import importlib.metadata as m, importlib.util as u, sys
 m.version('verl-ext'), m.version('verl')
-sys.exit('dev' in sys.argv and not all(map(u.find_spec, ['pytest', 'hypothesis', 'ruff', 'mypy', 'importlinter'])))
+sys.exit('dev' in sys.argv and not all(map(u.find_spec, ['pytest', 'xdist', 'hypothesis', 'ruff', 'mypy', 'importlinter'])))
 " "$@") 2>/dev/null; then
         use_venv "$REPO/.venv" "$@"
     fi

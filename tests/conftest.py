@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import settings
@@ -15,3 +16,19 @@ def tiny(tmp_path_factory):
     from support.smoke import Tiny
 
     return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def restored_registries():
+    """For tests that register a loss."""
+    from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+
+    from verl_ext.objectives import OBJECTIVES
+
+    before = [(registry, dict(registry)) for registry in (POLICY_LOSS_REGISTRY, OBJECTIVES)]
+    yield
+    for registry, entries in before:
+        registry.clear()
+        registry.update(entries)
+    for name in [name for name in sys.modules if name.startswith("verl_ext_user_")]:
+        del sys.modules[name]

@@ -9,7 +9,7 @@ class UsageError(ValueError):
 
 
 class RunFailed(Exception):
-    """A run that began and did not finish. The message is for the terminal, and the traceback is in the log."""
+    """A run that began and did not finish. The traceback is in its log."""
 
     def __init__(self, message: str, exit_code: int = 1) -> None:
         super().__init__(message)

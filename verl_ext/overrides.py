@@ -11,7 +11,7 @@ _BARE = re.compile(r"(?!(?:true|false|null|inf|nan)$)[a-z/][\w./:-]*", re.ASCII 
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         nested = isinstance(value, Mapping)
         flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}

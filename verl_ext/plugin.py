@@ -17,6 +17,7 @@ _EXTENSIONS = (
     ("verl.trainer.ppo.core_algos", "verl_ext.integration.registration"),
     ("verl.trainer.ppo.v1", "verl_ext.integration.trainer"),
     ("verl.experimental.agent_loop", "verl_ext.integration.agent_loop"),
+    ("verl.workers.engine", "verl_ext.integration.gpu_engine"),
     ("verl.workers.engine", "verl_ext.cpu.engine"),
 )
 
@@ -40,5 +41,6 @@ except Exception as error:
     traceback.print_exc()
     # verl would swallow an Exception, and then train with its own losses under our names.
     raise SystemExit(
-        f"verl_ext failed to load: {error!r}. Reinstall it, or set VERL_USE_EXTERNAL_PLUGINS=none to run without."
+        f"verl_ext failed to load: {error!r}. Reinstall it, "
+        "or set VERL_USE_EXTERNAL_PLUGINS=none to run without."
     ) from error

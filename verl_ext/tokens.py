@@ -31,6 +31,8 @@ class Tokens:
     """b, the rollout engine's."""
     response_mask: Tensor
     """The mask as it was given, before tokens with a non-finite input were taken out."""
+    indicator: Tensor
+    """`mask` as 1.0 and 0.0."""
 
     @classmethod
     def clean(
@@ -52,14 +54,14 @@ class Tokens:
         dtype = torch.promote_types(log_prob.dtype, torch.float32)
         response_mask = mask.bool()
         with torch.no_grad():
-            # x·0 is 0 for a finite x and NaN for any other.
-            poison = torch.zeros_like(log_prob, dtype=dtype)
+            # x·0 is 0 for a finite x and NaN for any other. On a CPU, this is far faster than selecting.
+            indicator = response_mask.to(dtype)
             for x in given:
-                poison.add_(x, alpha=0)
-            kept = response_mask & (poison == 0)
+                indicator.addcmul_(x, indicator.new_zeros(()))
+            kept = indicator.nan_to_num_(0).bool()
 
         def constant(x: Tensor) -> Tensor:
-            return torch.where(kept, x.detach().to(dtype), 0)
+            return x.detach().to(dtype).nan_to_num(0, 0, 0).mul_(indicator)
 
         return cls(
             log_prob=torch.where(kept, log_prob.to(dtype), 0),
@@ -69,6 +71,7 @@ class Tokens:
             weights=None if weights is None else constant(weights),
             sampler_log_prob=None if sampler_log_prob is None else constant(sampler_log_prob),
             response_mask=response_mask,
+            indicator=indicator,
         )
 
     @cached_property
@@ -84,7 +87,7 @@ class Tokens:
     @cached_property
     def lengths(self) -> Tensor:
         """Unmasked tokens in each row, shape (rows,)."""
-        return self.mask.sum(-1)
+        return self.indicator.sum(-1).long()
 
     def row_sum(self, values: Tensor) -> Tensor:
         """Each row's sum over its unmasked tokens, shape (rows,)."""

@@ -45,8 +45,8 @@ class Run:
 class Tiny:
     """The tiny model and task, and launches on them."""
 
-    def __init__(self, folder):
-        self.model = make_tiny_model(folder / "model")
+    def __init__(self, folder, **sizes):
+        self.model = make_tiny_model(folder / "model", **sizes)
         self.task = make_tiny_task(folder / "task")
 
     def overrides(self, steps):
@@ -107,7 +107,7 @@ def assert_sampler_follows_actor(run, tolerance=1e-4):
 
 
 def assert_kl_starts_at_zero_and_grows(run, tolerance=1e-7):
-    """For a run whose first step has a learning rate of 0 or a single update, so that step 1 sees the ref's weights."""
+    """For a run whose first step has a learning rate of 0, so that all of it sees the ref's weights."""
     divergences = run.series("actor/kl_loss")
     assert abs(divergences[0]) < tolerance, divergences
     assert divergences[-1] > max(0.01, divergences[1]), divergences
@@ -135,3 +135,7 @@ def smoke(tiny, algorithm, folder, probability_tolerance=1e-4, kl_tolerance=1e-7
     assert_goes_on(before, resumed, steps=12)
     assert_sampler_follows_actor(resumed, probability_tolerance)
     return resumed
+
+
+def assert_lag_reaches(run, lag):
+    assert max(run.series("training/off_policy/trajectory_staleness_worst/max")) == lag

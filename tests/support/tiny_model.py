@@ -16,7 +16,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def make_tiny_model(folder, seed=0):
+def make_tiny_model(folder, seed=0, **sizes):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(VOCABULARY)}, "<unknown>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(
@@ -36,6 +36,7 @@ def make_tiny_model(folder, seed=0):
         pad_token_id=0,
         bos_token_id=None,
         eos_token_id=1,
+        **sizes,
     )
     torch.manual_seed(seed)
     LlamaForCausalLM(config).save_pretrained(folder)

@@ -4,13 +4,13 @@ import copy
 from typing import Any
 
 from torch import nn
-from verl.workers.engine import EngineRegistry
+from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
 from verl_ext.integration.engine import SavingEngine
 
 
 @EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cpu")
-class CpuEngine(SavingEngine):
+class CpuEngine(SavingEngine, FSDPEngineWithLMHead):
     engine_config: Any
 
     def _build_fsdp_module(self, module: nn.Module) -> nn.Module:

@@ -26,7 +26,7 @@ def _resident_bytes(*_: Any) -> int:
 
 
 def _join_process_group(_index: int) -> None:
-    """Workers call this before verl makes their group, for which it would name gloo twice, which torch refuses."""
+    """Workers call this before verl makes their group. verl would name gloo twice, which torch refuses."""
     if not dist.is_initialized():
         dist.init_process_group(
             "gloo",

@@ -36,7 +36,7 @@ class Completion:
 
 @torch.inference_mode()
 def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
-    """Complete requests that share their `sampling`. Each draws from its own seed, whatever else is in the batch."""
+    """Complete requests that share their `sampling`. Each draws from its own seed."""
     sampling = requests[0].sampling
     completions = [Completion() for _ in requests]
     draws = [

@@ -1,4 +1,4 @@
-"""verl's FSDP engine, less the work that cannot change the gradient. Without `savings` in a batch, it is verl's."""
+"""verl's FSDP engine, less the work that cannot change the gradient."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,13 +13,13 @@ from transformers import AttentionInterface
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
 from verl.utils.py_functional import append_to_dict
-from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
+from verl_ext.integration import Mixin
 from verl_ext.savings.packing import Packing
 from verl_ext.savings.projection import token_log_probs
 from verl_ext.savings.schedule import split_by_tokens
 
-_ATTENTION = "verl_ext_packed"
+PACKED_ATTENTION = "verl_ext_packed"
 # flash-attn is faster per token than attention over shared prompts, so sharing must save at least this share.
 _WORTH_LEAVING_FLASH = 1 / 3
 
@@ -30,14 +30,12 @@ def _packed_attention(
     return packing.attend(query, key, value, scale=options["scaling"], dropout_p=options["dropout"]), None
 
 
-AttentionInterface.register(_ATTENTION, _packed_attention)
+AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
 
 
-# Chosen with VERL_ENGINE_VENDOR=verl_ext, which the launchers set. Other runs keep verl's own class.
-@EngineRegistry.register(
-    model_type="language_model", backend=["fsdp", "fsdp2"], device="cuda", vendor="verl_ext"
-)
-class SavingEngine(FSDPEngineWithLMHead):
+class SavingEngine(Mixin):
+    """Goes in front of `FSDPEngineWithLMHead`, and changes nothing for a batch without `savings`."""
+
     _packing: Packing | None = None
 
     def _build_module(self) -> nn.Module:
@@ -64,7 +62,7 @@ class SavingEngine(FSDPEngineWithLMHead):
             loss_function = partial(_in_window, loss_function, window_tokens, silent=passes == 0)
 
         outputs = []
-        # The ranks must make equally many passes, and at least one: the optimizer still steps on a gradient of 0.
+        # Equally many passes on every rank, and at least one: the optimizer still steps on a gradient of 0.
         for rows in batches + [[]] * (max(passes, 1) - len(batches)):
             micro_batch = tu.index_select_tensor_dict(data, rows) if rows else _idle_batch(data)
             tu.assign_non_tensor(
@@ -84,7 +82,7 @@ class SavingEngine(FSDPEngineWithLMHead):
             "logits_to_keep": packing.predicting,
         }
         return inputs | (
-            {"packing": packing} if self._hf_config._attn_implementation == _ATTENTION else {}
+            {"packing": packing} if self._hf_config._attn_implementation == PACKED_ATTENTION else {}
         ), {}
 
     def prepare_model_outputs(
@@ -118,7 +116,7 @@ class SavingEngine(FSDPEngineWithLMHead):
         if "flash" in self._own_attention and saved < _WORTH_LEAVING_FLASH:
             packing = Packing(prompts, responses, False, get_device_id())
         else:
-            self._hf_config._attn_implementation = _ATTENTION
+            self._hf_config._attn_implementation = PACKED_ATTENTION
         temperature, entropy = tu.get(batch, "temperature"), bool(tu.get(batch, "calculate_entropy"))
         # In the head's own forward pass, because only there has FSDP gathered its weight.
         self._head.forward = lambda hidden: token_log_probs(
@@ -144,8 +142,8 @@ def _micro_batches(data: TensorDict, rows: list[int], share: bool) -> list[list[
         size = tu.get(data, "micro_batch_size_per_gpu")
         ordered = [row for _, row in sorted(zip(keys, rows, strict=True))]
         return [ordered[start : start + size] for start in range(0, len(ordered), size)]
-    lengths = ([len(side[row]) for row in rows] for side in (prompts, responses))
-    batches = split_by_tokens(keys, *lengths, budget=tu.get(data, "max_token_len_per_gpu"))  # type: ignore[misc]
+    prompt_lengths, response_lengths = ([len(side[row]) for row in rows] for side in (prompts, responses))
+    batches = split_by_tokens(keys, prompt_lengths, response_lengths, tu.get(data, "max_token_len_per_gpu"))
     return [[rows[place] for place in batch] for batch in batches]
 
 

@@ -24,16 +24,29 @@ def estimate_group_advantages(
     numbers: dict[Hashable, int] = {}
     uids = index.tolist() if hasattr(index, "tolist") else index
     groups = [numbers.setdefault(uid, len(numbers)) for uid in uids]
-    mask = response_mask.bool()
+    dtype = torch.promote_types(token_level_rewards.dtype, torch.float32)
+    rewards = token_level_rewards.sum(-1, dtype=dtype)
     # The reward sits on the last token even where a rollout correction masked it, so masked places count
-    # too, unless they hold no number.
-    rewards = torch.where(mask | token_level_rewards.isfinite(), token_level_rewards, 0)
+    # too, unless they hold no number. Only the rare rows in doubt are read a second time.
+    doubtful = ~rewards.isfinite()
+    rows = token_level_rewards[doubtful]
+    rewards[doubtful] = torch.where(response_mask[doubtful].bool() | rows.isfinite(), rows, 0).sum(
+        -1, dtype=dtype
+    )
+    per_token = response_mask.to(dtype, copy=True)
     advantages = group_advantages(
-        rewards.sum(-1, dtype=torch.promote_types(rewards.dtype, torch.float32)),
-        torch.tensor(groups, dtype=torch.long, device=mask.device),
-        mask.any(-1),
+        rewards,
+        torch.tensor(groups, dtype=torch.long, device=rewards.device),
+        _has_tokens(per_token),
         divide_by_std=settings.get("norm_adv_by_std_in_grpo", True),
         leave_one_out=settings.get("leave_one_out", False),
     )
-    per_token = advantages.unsqueeze(-1) * mask
+    per_token *= advantages.unsqueeze(-1)
     return per_token, per_token
+
+
+def _has_tokens(mask: Tensor) -> Tensor:
+    """Nearly every row's first token settles it."""
+    present = mask[:, 0] != 0
+    present[~present] = mask[~present].any(-1)
+    return present

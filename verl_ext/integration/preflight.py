@@ -99,7 +99,8 @@ def _check_names(config: DictConfig) -> None:
             load_extern_object(reward.path, reward.name)
     except Exception as error:
         raise UsageError(
-            f"Cannot load the reward function: {root_cause(error)} Check reward.custom_reward_function.path and .name."
+            f"Cannot load the reward function: {root_cause(error)} "
+            "Check reward.custom_reward_function.path and .name."
         ) from error
 
 
@@ -173,18 +174,27 @@ def _divides(part: tuple[str, int], whole: tuple[str, int]) -> None:
 def _check_combinations(config: DictConfig) -> None:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     on_cpu = config.trainer.device == "cpu"
+    megatron, steps = actor.strategy == "megatron", config.trainer.total_training_steps
     refusals = (
+        (
+            megatron and steps is not None and (actor.optim.lr_warmup_steps or 0) >= steps,
+            f"Megatron needs {ACTOR}.optim.lr_warmup_steps below trainer.total_training_steps. Lower it.",
+        ),
+        (
+            megatron and model.lora_rank > 0,
+            "Megatron ignores actor_rollout_ref.model.lora_rank. Set actor_rollout_ref.model.lora.rank.",
+        ),
         (
             not config.trainer.use_v1,
             "The launchers extend verl's current trainer. Remove trainer.use_v1=false.",
         ),
         (
             actor.checkpoint.async_save,
-            f"A run folder cannot tell when a background save is whole. Remove {ACTOR}.checkpoint.async_save=true.",
+            f"A background save cannot be known to be whole. Remove {ACTOR}.checkpoint.async_save=true.",
         ),
         (
             on_cpu and need_critic(config),
-            "The CPU platform has no critic. Choose an algorithm.adv_estimator other than gae, or use DEVICE=gpu.",
+            "The CPU platform has no critic. Set algorithm.adv_estimator=group, or use DEVICE=gpu.",
         ),
         (
             config.actor_rollout_ref.rollout.name == "cpu" and model.lora_rank > 0 and not model.lora.merge,
@@ -196,7 +206,7 @@ def _check_combinations(config: DictConfig) -> None:
         ),
         (
             config.actor_rollout_ref.rollout.temperature == 0,
-            f"At {ROLLOUT}.temperature=0 all samples of a prompt are equal, and nothing is learned. Raise it.",
+            f"At {ROLLOUT}.temperature=0 a prompt's samples are all equal, and nothing is learned. Raise it.",
         ),
     )
     for applies, message in refusals:

@@ -1,4 +1,4 @@
-"""A way for ranks to meet that listens on the master's address alone. torch's own listens on every interface."""
+"""A rendezvous for ranks that listens on the master's address alone. torch's listens on every interface."""
 
 import os
 import socket

@@ -8,7 +8,7 @@ from verl.utils import tensordict_utils as tu
 
 
 class CountingAgentLoopManager(AgentLoopManagerTQ):
-    """verl sends requests one by one. With their number, the CPU engine batches them the same way every time."""
+    """verl sends requests one by one. With their number, the CPU engine always batches them alike."""
 
     def generate_sequences(self, prompts: TensorDict) -> None:
         rollout = self.rollout_config

@@ -36,7 +36,7 @@ class OldPolicy(str, Enum):
 
 
 def allowed_savings(config: DictConfig, model: Any) -> tuple[Savings, dict[str, str]]:
-    """The savings in force, and why each of the others that were asked for is off. `model` is its HF config."""
+    """The savings in force, and why each other that was asked for is off. `model` is the HF config."""
     asked = config.verl_ext.get("savings") or {}
     reasons: dict[str, str] = {}
     for name, applies, reason in _obstacles(config, model):
@@ -60,8 +60,14 @@ def old_policy_sources(
     )
 
 
-def rows_to_score(sources: Sequence[OldPolicy], trained: Sequence[bool]) -> list[int]:
-    return [row for row, source in enumerate(sources) if source is OldPolicy.COMPUTED and trained[row]]
+def rows_to_score(savings: Savings, sources: Sequence[OldPolicy], trained: Sequence[bool]) -> list[int]:
+    """The rows that the old-policy pass must cover."""
+    rows = range(len(sources))
+    return [
+        row
+        for row in rows
+        if sources[row] is OldPolicy.COMPUTED and (trained[row] or not savings.old_policy_pass)
+    ]
 
 
 def _obstacles(config: DictConfig, model: Any) -> Iterator[tuple[str, Any, str]]:
@@ -75,6 +81,7 @@ def _obstacles(config: DictConfig, model: Any) -> Iterator[tuple[str, Any, str]]
 
     for name in (field.name for field in fields(Savings)):
         yield name, config.distillation.enabled, "distillation has a loss of its own"
+        yield name, dropout or settings.lora.dropout, "with dropout, no two passes over a row are alike"
     for name in ("old_policy_pass", "zero_advantage_rows"):
         yield name, objective is None, "the loss is not one of verl_ext's"
         yield name, algorithm.use_kl_in_reward, "the KL penalty in the reward needs every row's old policy"
@@ -83,7 +90,6 @@ def _obstacles(config: DictConfig, model: Any) -> Iterator[tuple[str, Any, str]]
     name = "old_policy_pass"
     yield name, correction.get("bypass_mode"), "bypass mode has no such pass"
     yield name, corrected, "rollout correction needs every row's old policy"
-    yield name, dropout or settings.lora.dropout, "with dropout, an update does not see the old policy"
     yield name, replay not in (None, "disabled"), "router replay records its routes in that pass"
 
     name = "zero_advantage_rows"
@@ -94,10 +100,10 @@ def _obstacles(config: DictConfig, model: Any) -> Iterator[tuple[str, Any, str]]
     )
     yield name, actor.entropy_coeff or actor.calculate_entropy, "the entropy term needs every row"
     yield name, actor.use_kl_loss, "the KL term needs every row"
-    yield name, getattr(model, "output_router_logits", False), "the router's loss needs every row"
 
     for name in ("zero_advantage_rows", "shared_prompt", "response_logits"):
         yield name, not fsdp, f"it is built for FSDP, not {actor.strategy}"
+        yield name, getattr(model, "output_router_logits", False), "the router's loss needs every token"
         yield (
             name,
             actor.get("ulysses_sequence_parallel_size", 1) > 1,

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, open_dict
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
 from verl_ext.diagnostics import Thresholds
-from verl_ext.errors import UsageError, unknown_name
+from verl_ext.errors import UsageError
 from verl_ext.integration.estimator import ESTIMATOR_NAMES
 from verl_ext.integration.loss_config import STOCK_KEYS, OpenPolicyLossConfig
 from verl_ext.integration.policy_loss import ACTOR_SETTINGS, PolicyLoss, settings_of
@@ -100,10 +100,8 @@ def check_objective(objective: Objective, config: DictConfig, named: Collection[
     known = {"module", *STOCK_KEYS, *_THRESHOLD_KEYS, *objective.settings} - set(ACTOR_SETTINGS)
     if actor.policy_loss.get("_target_", "").startswith(("verl.", "verl_ext.")):
         for key in sorted(set(actor.policy_loss) - known):
-            own = known - STOCK_KEYS
-            raise UsageError(
-                f"{objective.name} has no such setting. {unknown_name(f'{ACTOR}.policy_loss key', key, own)}"
-            )
+            own = ", ".join(sorted(known - STOCK_KEYS))
+            raise UsageError(f"{objective.name} has no setting {ACTOR}.policy_loss.{key}. It takes: {own}.")
     bypass = (config.algorithm.get("rollout_correction") or {}).get("bypass_mode")
     if bypass and not config.trainer.get("use_v1"):
         raise UsageError(
@@ -115,7 +113,8 @@ def check_objective(objective: Objective, config: DictConfig, named: Collection[
         bypass or settings.get("weight_hook") == "sampler"
     ) and not config.actor_rollout_ref.rollout.calculate_log_probs:
         raise UsageError(
-            "This run needs the sampler's log-probabilities. Set actor_rollout_ref.rollout.calculate_log_probs=true."
+            "This run needs the sampler's log-probabilities. "
+            "Set actor_rollout_ref.rollout.calculate_log_probs=true."
         )
     if config.algorithm.get("leave_one_out") and config.algorithm.adv_estimator not in ESTIMATOR_NAMES:
         raise UsageError("algorithm.leave_one_out needs algorithm.adv_estimator=group or reinforce.")
@@ -141,7 +140,7 @@ def _warnings(
         if f"{ACTOR}.{name}" in named and not used:
             yield f"{objective.name} does not use {ACTOR}.{name}."
     if f"{ACTOR}.loss_agg_mode" in named and objective.aggregation not in (None, actor.loss_agg_mode):
-        yield f"{objective.name} is always {objective.aggregation}. loss_agg_mode reaches only the entropy and KL terms."
+        yield f"{objective.name} is always {objective.aggregation}, whatever loss_agg_mode says."
 
 
 def _absolute(module: str) -> str:

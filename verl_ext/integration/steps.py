@@ -5,17 +5,19 @@ from typing import Any
 import torch
 import transfer_queue as tq
 from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.v1 import PPOTrainer
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
+from verl_ext.integration import Mixin
 from verl_ext.integration.estimator import estimate_group_advantages
 from verl_ext.integration.savings import OldPolicy, allowed_savings, old_policy_sources, rows_to_score
 from verl_ext.savings.schedule import deal_windows
 
 
-class SavingSteps(PPOTrainer):
+class SavingSteps(Mixin):
+    """Goes in front of verl's `PPOTrainer`."""
+
     def _init_tokenizer(self) -> None:
         model = omega_conf_to_dataclass(self.config.actor_rollout_ref.model)
         self.tokenizer, self.processor = model.tokenizer, model.processor
@@ -38,8 +40,7 @@ class SavingSteps(PPOTrainer):
             self.config, self._savings, len(batch), window, self.local_trigger_step == 0
         )
         self._sources = dict(zip(batch.keys, sources, strict=True))
-        needed = trained if self._savings.old_policy_pass else [True] * len(batch)
-        self._to_score = [batch.keys[row] for row in rows_to_score(sources, needed)]
+        self._to_score = [batch.keys[row] for row in rows_to_score(self._savings, sources, trained)]
         self._scores_all = len(self._to_score) == len(batch)
         metrics["savings/zero_advantage_frac"] = 1 - sum(trained) / len(batch)
         metrics["savings/old_policy_frac"] = 1 - len(self._to_score) / len(batch)

@@ -76,9 +76,9 @@ class _Extensions(SavingSteps):
         limit = OmegaConf.select(self.config, "verl_ext.max_batches_per_step")
         if limit and first > limit * self.config.data.train_batch_size:
             raise UsageError(
-                f"Step {self.global_steps} drew {first} prompts and still has too few usable groups: their rewards "
-                "are all equal, or their rollouts fail. Set algorithm.filter_groups.enable=false, change the "
-                "data, or raise verl_ext.max_batches_per_step."
+                f"Step {self.global_steps} drew {first} prompts and still has too few usable groups: "
+                "their rewards are all equal, or their rollouts fail. Change the data, "
+                "set algorithm.filter_groups.enable=false, or raise verl_ext.max_batches_per_step."
             )
         return batch
 

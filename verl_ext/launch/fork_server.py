@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.1
 @contextmanager
 def fork_server(preload: Callable[[], None]) -> Iterator[str]:
     """Yields the command for Ray. Enter before this process starts a thread or computes with torch."""
-    # Only this user can enter the folder, and so ask for a process. Its path must be short enough for a socket.
+    # Only this user can enter the folder, and so ask for a process. A socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="verl-ext-", dir="/tmp") as folder:
         address = f"{folder}/fork"
         listener = socket.socket(socket.AF_UNIX)

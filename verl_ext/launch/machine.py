@@ -7,7 +7,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.data.tasks import TASK_FILES, TASK_PREFIX
 from verl_ext.errors import UsageError, unknown_name
+from verl_ext.launch.model import model_settings
 from verl_ext.launch.variables import Launch
+from verl_ext.overrides import by_key
 
 
 def local_ranks(config: DictConfig) -> int:
@@ -30,7 +32,33 @@ def check_machine(config: DictConfig, launch: Launch, gpus: int, dry_run: bool) 
     notes = [f"warning: on this machine, {text}" for text in lacking]
     if gpus and not launch.on_cpu:
         notes += _do_without_flash_attention(config)
+    if config.actor_rollout_ref.actor.strategy == "megatron":
+        _choose_bridge(config, launch)
     return notes
+
+
+def _installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _choose_bridge(config: DictConfig, launch: Launch) -> None:
+    """Use verl's own default, Megatron-Bridge, where it is installed. Refuse what mbridge would get wrong."""
+    actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
+    key = "actor_rollout_ref.actor.megatron.vanilla_mbridge"
+    if _installed("megatron.bridge") and key not in by_key(launch.overrides):
+        actor.megatron.vanilla_mbridge = config.actor_rollout_ref.ref.megatron.vanilla_mbridge = False
+    if not actor.megatron.vanilla_mbridge:
+        return
+    remedy = "Install megatron-bridge, or use TRAIN_BACKEND=fsdp2."
+    if model.lora.rank > 0:
+        raise UsageError(f"mbridge cannot train LoRA (actor_rollout_ref.model.lora.rank). {remedy}")
+    settings = model_settings(str(model.path))
+    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default":
+        raise UsageError(f"MODEL_PATH={model.path} scales its RoPE, which mbridge silently ignores. {remedy}")
 
 
 def _missing_packages(config: DictConfig) -> list[str]:
@@ -41,13 +69,13 @@ def _missing_packages(config: DictConfig) -> list[str]:
             (f"INFER_BACKEND={rollout.name}", rollout.name, f"'.[{rollout.name}]' in verl_ext's checkout")
         )
     if config.actor_rollout_ref.actor.strategy == "megatron":
-        needs.append(("TRAIN_BACKEND=megatron", "megatron", "'.[megatron]' in verl_ext's checkout"))
+        needs.append(("TRAIN_BACKEND=megatron", "megatron.core", "'.[megatron]' in verl_ext's checkout"))
     if rollout.checkpoint_engine.backend == "nccl":
         needs.append(("MODE=async", "cupy", "'verl[cupy-cu130]'"))
     return [
         f"{setting} needs {module}, which is not installed. Run pip install {package}."
         for setting, module, package in needs
-        if find_spec(module) is None
+        if not _installed(module)
     ]
 
 
@@ -78,7 +106,7 @@ def _do_without_flash_attention(config: DictConfig) -> list[str]:
         "attn_implementation" in model.override_config
         or config.actor_rollout_ref.actor.strategy == "megatron"
     )
-    if chosen or find_spec("flash_attn") is not None:
+    if chosen or _installed("flash_attn"):
         return []
     OmegaConf.update(model, "override_config.attn_implementation", "sdpa", force_add=True)
     model.use_remove_padding = config.actor_rollout_ref.actor.use_remove_padding = False

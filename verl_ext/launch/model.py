@@ -1,6 +1,9 @@
 """Have the model on disk before Ray starts, so that no worker needs the network."""
 
+import json
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -18,6 +21,17 @@ def local_model(config: DictConfig) -> str:
         folder = _download(name)
     _check_chat_template(folder, config)
     return str(folder)
+
+
+def model_settings(name: str) -> dict[str, Any]:
+    """A model's config.json, if it is on this machine already."""
+    from huggingface_hub import try_to_load_from_cache
+
+    file = Path(name).expanduser() / "config.json"
+    if not file.is_file():
+        with suppress(ValueError):
+            file = Path(str(try_to_load_from_cache(name, "config.json")))
+    return json.loads(file.read_bytes()) if file.is_file() else {}
 
 
 def _download(name: str) -> Path:

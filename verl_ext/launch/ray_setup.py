@@ -50,6 +50,9 @@ def prepare_environment(launch: Launch) -> None:
     """Call before Ray or verl is imported."""
     for name, value in _NO_TELEMETRY.items():
         os.environ.setdefault(name, value)
+    # Or matplotlib makes a folder for its settings in the user's home.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    os.environ.setdefault("MPLCONFIGDIR", str(cache / "matplotlib"))
     # Ray's handler would end the launcher on SIGTERM before it could end its workers.
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     if launch.on_cpu:

@@ -35,8 +35,8 @@ class Chatter:
 @contextmanager
 def captured_chatter() -> Iterator[Chatter]:
     """Works on the file descriptors, which native code and child processes write to as well."""
-    out = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")  # noqa: SIM115
-    with out, open(os.dup(2), "w") as err, tempfile.TemporaryFile() as held:
+    out = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
+    with out, os.fdopen(os.dup(2), "w") as err, tempfile.TemporaryFile() as held:
         try:
             yield Chatter(plain_console(out), held)
         finally:

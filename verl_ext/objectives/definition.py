@@ -89,7 +89,7 @@ def objective(
         aggregation: a `loss_agg_mode` that is part of the objective, and so overrides the config's.
         applies_weights: the formula uses `tokens.weights` itself, so they are not multiplied in.
         describe: takes the settings, and words the bounds in force. It may refuse them with a ValueError.
-        zero_without_advantage: a row whose advantages are all 0 has no loss and no gradient, and so may be left out.
+        zero_without_advantage: a row with A = 0 throughout has no loss and no gradient, and may be left out.
         uses_old_policy: takes the settings, and says whether the formula reads the old policy at all.
     """
     if not isinstance(name, str):

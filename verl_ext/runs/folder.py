@@ -105,7 +105,7 @@ class RunFolder:
         ]
 
     def rewind(self) -> int | None:
-        """Drop the records of the steps that will be trained again. Returns the last whole checkpoint's step."""
+        """Return the last whole checkpoint's step, and drop the records after it: those are trained again."""
         step = max(self.whole_checkpoints(), default=None)
         kept = {} if step is None else {n: data for n, data in self.read_metrics().items() if n <= step}
         _replace(self.metrics_file, "".join(_record(n, data) for n, data in kept.items()))

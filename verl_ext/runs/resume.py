@@ -12,8 +12,8 @@ from verl_ext.runs.folder import RunFolder
 _FREE_TO_CHANGE = re.compile(
     r"""
     ^(format_version|versions|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
-    | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_|max_\w+_to_keep)
-    | ^trainer\.\w+_dir$
+    | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_)
+    | ^trainer\.\w+_(dir|to_keep)$
     | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_eager)
     | \.profiler\.
     | (micro_batch_size\w*|use_dynamic_bsz|max_token_len_per_gpu|num_workers|offload|checkpointing|dtype)$
@@ -28,8 +28,9 @@ def check_resumable(folder: RunFolder, config: Mapping[str, Any]) -> None:
     trained = any(step > 0 for step in folder.read_metrics())
     if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
         raise UsageError(
-            f"{folder.checkpoints} holds checkpoints, but {folder.metrics_file} is missing. Set another RUN_DIR, and "
-            "to start from one of them, trainer.resume_mode=resume_path trainer.resume_from_path=CHECKPOINT."
+            f"{folder.checkpoints} holds checkpoints, but {folder.metrics_file} is missing. "
+            "Set another RUN_DIR, and to start from one of them, "
+            "trainer.resume_mode=resume_path trainer.resume_from_path=CHECKPOINT."
         )
     if saved is None and folder.metrics_file.exists():
         raise UsageError(

@@ -1,1 +1,1 @@
-"""Ways to leave out work that cannot change the gradient. They need torch alone; docs/speed.md has the rules."""
+"""Ways to leave out work that cannot change the gradient. They need torch alone."""

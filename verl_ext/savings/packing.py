@@ -1,4 +1,4 @@
-"""A micro-batch as one row of tokens, without padding, in which a prompt stands once for all its responses."""
+"""A micro-batch as one row of tokens, without padding, with a prompt once for all its responses."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -6,7 +6,7 @@ actor_rollout_ref:
   actor:
     megatron:
       # mbridge needs megatron-core older than 0.17, and ignores RoPE scaling such as Llama 3's.
-      # Set false for verl's default, Megatron-Bridge, which needs Python 3.12.
+      # Where Megatron-Bridge is installed, which needs Python 3.12, the launcher uses that instead.
       vanilla_mbridge: true
       override_transformer_config:
         # What model.enable_gradient_checkpointing gives FSDP. Megatron does not read that key.

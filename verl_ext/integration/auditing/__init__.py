@@ -32,7 +32,7 @@ class AuditReport:
 
 
 def audit(name: str, module: str | None = None, settings: Mapping[str, Any] | None = None) -> AuditReport:
-    """Audit the loss registered as `name`. In a test, write `report = audit("my_loss"); assert report, report`.
+    """Audit the loss registered as `name`. The report is true if it passed, and prints as the table.
 
     Args:
         name: a `loss_mode`.

@@ -113,7 +113,7 @@ def metrics(trial: Trial) -> str | None:
 
 
 def savings(trial: Trial) -> str | None:
-    """What an objective declares, so that work may be left out, must be true. Other losses declare nothing."""
+    """What an objective declares, so that work may be left out, must be true."""
     loss = get_policy_loss_fn(trial.name)
     if not isinstance(loss, PolicyLoss):
         return None

@@ -55,7 +55,7 @@ class Trial:
     def evaluate(self, split: Split | None = None, sequences: int | None = None) -> tuple[Tensor, Tensor]:
         """The window's loss and its gradient: summed over micro-batches, averaged over ranks."""
         split = split or [[self.rows]]
-        config = self._config()
+        config = self.config()
         config.global_batch_info.update(
             self._window(split, sequences), loss_scale_factor=config.loss_scale_factor
         )
@@ -81,10 +81,10 @@ class Trial:
         for micro_batches in split:
             gathered: dict[str, Any] = {}
             for rows in micro_batches:
-                model_output, data = self._as_verl_has_it(rows, self._window(split, None))
+                model_output, data = self.as_verl_has_it(rows, self._window(split, None))
                 with torch.random.fork_rng(devices=[]):
                     torch.manual_seed(0)
-                    append_to_dict(gathered, losses.ppo_loss(self._config(), model_output, data)[1])
+                    append_to_dict(gathered, losses.ppo_loss(self.config(), model_output, data)[1])
             ranks.append(gathered)
         return {name: Metric.aggregate_dp([rank[name] for rank in ranks]) for name in ranks[0]}
 
@@ -100,7 +100,7 @@ class Trial:
         ]
         return "\n".join([f"loss_agg_mode = {self.aggregation}", *lines])
 
-    def _config(self) -> ActorConfig:
+    def config(self) -> ActorConfig:
         actor = {name: value for name, value in self.settings.items() if name in _ACTOR_KEYS}
         own = {name: value for name, value in self.settings.items() if name not in _ACTOR_KEYS}
         basics = {
@@ -119,7 +119,7 @@ class Trial:
             "global_batch_size": sequences or len(self.mask),
         }
 
-    def _as_verl_has_it(self, rows: Sequence[int], window: dict[str, int]) -> tuple[dict[str, Tensor], Any]:
+    def as_verl_has_it(self, rows: Sequence[int], window: dict[str, int]) -> tuple[dict[str, Tensor], Any]:
         """Jagged rows, behind a prompt of one token."""
 
         def jagged(values: Tensor) -> Tensor:

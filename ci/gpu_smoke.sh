@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Verify a GPU stack: train a tiny model on every pair of back ends that is installed.
+# Arguments go to pytest, as in `bash ci/gpu_smoke.sh -k "fsdp2 and vllm"`.
+set -euo pipefail
+
+# shellcheck source=ci/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/env.sh"
+cd "$REPO"
+if ! has_gpu; then
+    echo "error: nvidia-smi lists no GPU. On a CPU, run bash ci/test.sh." >&2
+    exit 1
+fi
+# Your own environment if it has verl_ext, because that is the stack to verify.
+ensure_installed
+python -m pip install --quiet pytest hypothesis
+
+# Or every test would be skipped, and that would pass.
+python - <<'PYTHON'
+import sys
+from importlib.util import find_spec
+
+import torch
+
+if not torch.cuda.is_available():
+    sys.exit("error: torch sees no GPU. Install its CUDA build.")
+if not (find_spec("vllm") or find_spec("sglang")):
+    sys.exit("error: no rollout engine is installed. Run pip install '.[vllm]' or '.[sglang]'.")
+PYTHON
+exec python -m pytest -v tests/gpu "$@"

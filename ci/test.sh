@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Set up, then run the linters, the type checker, the unit tests and the end-to-end runs.
+set -euo pipefail
+
+# shellcheck source=ci/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/env.sh"
+cd "$REPO"
+# Always this checkout's own environment: another may hold another copy of the package.
+use_venv "$REPO/.venv" dev
+
+ruff check .
+ruff format --check .
+mypy
+lint-imports
+shellcheck --external-sources .ci/run ci/*.sh examples/*/run.sh recipe/*/run.sh benchmarks/*.sh
+
+# Two processes of one thread each keep two cores busy.
+export OMP_NUM_THREADS=1
+bash ci/megatron.sh
+pytest -q --numprocesses 2 --dist loadfile --ignore tests/megatron --durations 10 "$@"

@@ -1,0 +1,74 @@
+"""The sampler against plain `transformers`, without a cache or a batch."""
+
+from collections import Counter
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from verl_ext.cpu.sampler import Request, Sampling, generate
+
+PROMPTS = [(3, 8, 1, 4), (3, 10, 11, 12, 9, 1, 4), (3, 8, 1, 4), (3, 10, 11, 4)]
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return AutoModelForCausalLM.from_pretrained(tiny.model).eval()
+
+
+@torch.no_grad()
+def logits_after(model, tokens):
+    return model(torch.tensor([tokens])).logits[0, -1]
+
+
+def requests(sampling, max_tokens=8):
+    return [Request(sampling, prompt, seed, max_tokens) for seed, prompt in enumerate(PROMPTS * 3)]
+
+
+def test_greedy_is_transformers_greedy(model):
+    for prompt, completion in zip(
+        PROMPTS, generate(model, requests(Sampling(0, stop_tokens=(1,)))), strict=False
+    ):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]
+        assert completion.tokens == expected.tolist()
+
+
+def test_log_probabilities_hold_while_rows_finish_at_different_times(model):
+    batch = requests(Sampling(0.7, stop_tokens=(1, 5)))
+    completions = generate(model, batch)
+    assert len({len(completion.tokens) for completion in completions}) > 2
+    for request, completion in zip(batch, completions, strict=True):
+        assert not {1, 5} & set(completion.tokens[:-1])
+        assert completion.tokens[-1] in (1, 5) or len(completion.tokens) == 8
+        expected = [
+            (logits_after(model, [*request.prompt, *completion.tokens[:place]]) / 0.7)
+            .log_softmax(-1)[token]
+            .item()
+            for place, token in enumerate(completion.tokens)
+        ]
+        assert completion.log_probs == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_batch(model):
+    batch = requests(Sampling())
+    together = [completion.tokens for completion in generate(model, batch)]
+    assert together == [generate(model, [request])[0].tokens for request in batch]
+    assert together[0] != together[2]
+
+
+def test_each_request_has_its_own_limit(model):
+    batch = [Request(Sampling(), PROMPTS[0], 0, limit) for limit in (1, 5, 3)]
+    assert [len(completion.tokens) for completion in generate(model, batch)] == [1, 5, 3]
+
+
+@pytest.mark.parametrize("sampling", [Sampling(0.3), Sampling(top_k=3), Sampling(0.3, top_p=0.6)])
+def test_frequencies_follow_the_truncated_distribution(model, sampling):
+    probs, tokens = (logits_after(model, PROMPTS[0]) / sampling.temperature).softmax(-1).sort(descending=True)
+    kept = sampling.top_k if sampling.top_k > 0 else int((probs.cumsum(0) - probs < sampling.top_p).sum())
+    expected = dict(zip(tokens[:kept].tolist(), (probs[:kept] / probs[:kept].sum()).tolist(), strict=True))
+    completions = generate(model, [Request(sampling, PROMPTS[0], seed, 1) for seed in range(3000)])
+    counts = Counter(completion.tokens[0] for completion in completions)
+    assert counts.keys() <= expected.keys()
+    assert {token: counts[token] / 3000 for token in expected} == pytest.approx(expected, abs=0.03)
+    first = completions[0]
+    assert torch.tensor(first.log_probs[0]).exp() == pytest.approx(expected[first.tokens[0]], abs=1e-5)

@@ -1,0 +1,98 @@
+"""How a run behaves on the user's machine: quiet, tidy, and plain about what went wrong."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from support.smoke import ACTOR, REPO, TIMEOUT_SECONDS, Run
+from verl_ext.overrides import literal
+
+GUARD = REPO / "tests" / "support" / "network_guard"
+# Whatever would keep a run quiet from the outside. The run must do it by itself.
+OUTSIDE_HELP = ("RAY_USAGE", "RAY_ENABLE", "GLOO_", "HF_", "VLLM_", "WANDB_", "DO_NOT_TRACK", "XDG_")
+
+
+def guarded(environment, log):
+    return environment | {"PYTHONPATH": str(GUARD), "NETWORK_GUARD_LOG": str(log)}
+
+
+def test_the_guard_notes_an_attempt(tmp_path):
+    """Only the audit event is raised: no socket is opened."""
+    code = "import sys; sys.audit('socket.getaddrinfo', 'elsewhere.invalid', 80, 0, 0, 0)"
+    result = subprocess.run(
+        [sys.executable, "-c", code], env=guarded(dict(os.environ), tmp_path / "log"), capture_output=True
+    )
+    assert result.returncode == 1
+    assert "elsewhere.invalid" in (tmp_path / "log").read_text()
+
+
+def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
+    """With a user's own objective and both optional loggers, in a folder with an awkward name."""
+    home, folder = tmp_path / "home", tmp_path / "my run, a=$b [é]"
+    home.mkdir()
+    environment = {
+        name: value for name, value in tiny.environment(folder).items() if not name.startswith(OUTSIDE_HELP)
+    }
+    environment = guarded(environment, tmp_path / "attempts") | {"HOME": str(home), "WANDB_MODE": "offline"}
+    module = literal(str(REPO / "examples" / "own_objective" / "soft_clip.py"))
+    own = [
+        f"+{ACTOR}.policy_loss.module={module}",
+        f"{ACTOR}.policy_loss.loss_mode=soft_clip",
+        f"+{ACTOR}.policy_loss.width=0.1",
+    ]
+    command = tiny.command(
+        "gmpo", *own, "trainer.logger=[console,tensorboard,wandb]", "trainer.save_freq=2", steps=1000
+    )
+
+    bystander = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(1000)", "ray::raylet"])
+    launcher = psutil.Popen(
+        command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+    try:
+        output = ""
+        for line in launcher.stdout:
+            output += line
+            if line.startswith("step 3/"):
+                break
+        started = launcher.children(recursive=True)
+        listening = [
+            (p.name(), c.laddr.ip)
+            for p in started
+            for c in p.net_connections()
+            if c.status == psutil.CONN_LISTEN
+        ]
+        launcher.send_signal(signal.SIGTERM)
+        run = Run(folder, launcher.wait(TIMEOUT_SECONDS), output + launcher.stdout.read())
+        assert bystander.poll() is None
+    finally:
+        bystander.kill()
+        if launcher.poll() is None:
+            launcher.terminate()
+
+    assert run.code == 130, run.output
+    assert "The same command goes on from step" in run.output
+    assert "soft_clip, width=0.1" in run.output
+    assert min(run.series("actor/grad_norm")) > 0
+    assert len(listening) > 5
+    assert [entry for entry in listening if entry[1] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")] == []
+    assert not (tmp_path / "attempts").exists(), (tmp_path / "attempts").read_text()
+    assert {path.name for path in home.iterdir()} <= {".cache"}
+    assert list((folder / "tensorboard").glob("events.*"))
+    assert list((folder / "wandb").glob("offline-run-*"))
+    assert [
+        process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    ] == []
+
+
+def test_the_cause_of_a_failure_in_a_worker_reaches_the_terminal(tiny, tmp_path):
+    reward = tmp_path / "reward.py"
+    reward.write_text("def numeric_reward(**_):\n    raise KeyError('no such column')\n")
+    run = tiny.launch(
+        "gmpo", tmp_path / "run", f"reward.custom_reward_function.path={literal(str(reward))}", steps=1
+    )
+    assert run.code == 1
+    assert "KeyError: 'no such column'" in run.output
+    assert len(run.output.splitlines()) < 16

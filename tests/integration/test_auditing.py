@@ -1,0 +1,81 @@
+import pytest
+import torch
+from typer.testing import CliRunner
+from verl.trainer.ppo.core_algos import agg_loss, register_policy_loss
+
+from verl_ext import audit, objective
+from verl_ext.cli import app
+from verl_ext.errors import UsageError
+from verl_ext.objectives import OBJECTIVES
+
+
+@pytest.mark.parametrize("name", OBJECTIVES)
+def test_ours_pass(name):
+    report = audit(name)
+    assert report, report
+
+
+def test_reinforce_passes_with_the_hook():
+    report = audit("reinforce", settings={"weight_hook": "sampler"})
+    assert report, report
+
+
+def test_the_command_fails_verls_gmpo_for_the_split_and_shows_a_small_input(capfd):
+    assert CliRunner().invoke(app, ["audit", "verl_geo_mean"]).exit_code == 1
+    output = capfd.readouterr().out
+    assert output.splitlines()[1].split()[:2] == ["verl_geo_mean", "FAIL"]
+    assert "split: with a micro-batch for each row" in output
+    assert "response_mask = [[1], [1]]" in output
+
+
+FLAWS = {
+    "ranks": lambda loss, x: loss / x["config"].global_batch_info["dp_size"],
+    "padding": lambda loss, x: loss / x["log_prob"].shape[1],
+    "order": lambda loss, x: loss * x["advantages"][0, 0].sign(),
+    "poison": lambda loss, x: loss + (x["old_log_prob"] * x["response_mask"]).sum() * 0,
+    "empty": lambda loss, x: loss + 0 / x["response_mask"].sum(),
+    "extremes": lambda loss, x: loss + (x["log_prob"] - x["old_log_prob"]).exp().sum() * 0,
+    "bfloat16": lambda loss, x: loss.to(x["log_prob"].dtype),
+    "metrics": lambda loss, x: loss,
+}
+
+
+@pytest.mark.usefixtures("restored_registries")
+@pytest.mark.parametrize("check", FLAWS)
+def test_each_check_finds_its_planted_flaw(check, monkeypatch):
+    from verl_ext.integration import auditing
+
+    def register(name, flawed):
+        @register_policy_loss(name)
+        def loss(**x):
+            mask, info = x["response_mask"], dict(x["config"].global_batch_info)
+            info["batch_num_tokens"] = max(info["batch_num_tokens"], 1)
+            value = agg_loss(torch.where(mask, x["log_prob"].float(), 0), mask, "token-mean", **info)
+            return (FLAWS[check](value, x), {"actor/rows": len(mask)}) if flawed else (value, {})
+
+    register("flawed", True)
+    register("sound", False)
+    monkeypatch.setattr(auditing, "CHECKS", {check: auditing.CHECKS[check]})
+    assert list(audit("flawed").failures) == [check]
+    assert audit("sound")
+
+
+@pytest.mark.usefixtures("restored_registries")
+@pytest.mark.parametrize("claim", [{"zero_without_advantage": True}, {"uses_old_policy": lambda: False}])
+def test_a_false_claim_about_savings_fails(claim):
+    objective("boastful", **claim)(lambda tokens: tokens.ratio)
+    assert list(audit("boastful").failures) == ["savings"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "geomean"}, "Did you mean geo_mean"),
+        ({"name": "cispo", "settings": {"clip_ratio_hi": 1}}, "Did you mean clip_ratio_high"),
+        ({"name": "dro"}, "--set NAME=VALUE"),
+        ({"name": "mine", "module": "absent.py"}, "Cannot load absent.py"),
+    ],
+)
+def test_bad_requests_are_refused(arguments, message):
+    with pytest.raises(UsageError, match=message):
+        audit(**arguments)

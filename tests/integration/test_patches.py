@@ -1,0 +1,48 @@
+"""Fails when verl changes under a patch, or under a method of its trainer or engine that we extend."""
+
+import hashlib
+import inspect
+import pkgutil
+
+import pytest
+
+# Digests of verl 0.9.1's source. On a mismatch, read the new source against ours before you update one.
+PINNED = {
+    "verl.workers.utils.losses:ppo_loss": "d7c0f8772b44",
+    "verl.utils.metric.utils:Metric": "03c0ea63f5f4",
+    "verl.utils.config:validate_config": "ab4096deecfe",
+    "verl.workers.rollout.base:get_rollout_class": "d0be5827f121",
+    "verl.trainer.ppo.v1.trainer_base:PPOTrainer": "6609c2b03ff7",
+    "verl.trainer.ppo.v1.trainer_separate_async:PPOTrainerSeparateAsync": "e98a0390f091",
+    "verl.workers.engine.fsdp.transformer_impl:FSDPEngine": "fdae2e041ce0",
+    "verl.workers.engine.fsdp.transformer_impl:FSDPEngineWithLMHead": "85a766585844",
+    "verl.workers.engine_workers:TrainingWorker": "33fd57b21ff9",
+}
+
+
+def digest(name):
+    source = inspect.getsource(inspect.unwrap(pkgutil.resolve_name(name)))
+    return hashlib.sha256(source.encode()).hexdigest()[:12]
+
+
+@pytest.mark.parametrize("name", PINNED)
+def test_verl_is_what_we_built_on(name):
+    assert digest(name) == PINNED[name]
+
+
+def test_verls_own_callers_get_the_patched_functions():
+    from verl.trainer import main_ppo
+    from verl.workers import engine_workers
+
+    for function in (engine_workers.ppo_loss, main_ppo.validate_config):
+        assert function.__code__.co_filename.endswith("patches.py")
+
+
+def test_the_cpu_rollout_resolves():
+    from verl.workers.rollout import get_rollout_class
+    from verl.workers.rollout.replica import get_rollout_replica_class
+
+    assert (get_rollout_class("cpu").__name__, get_rollout_replica_class("cpu").__name__) == (
+        "CpuRollout",
+        "CpuReplica",
+    )

@@ -1,0 +1,217 @@
+"""The plan and the checks that every start shares with a dry run."""
+
+import itertools
+import shlex
+
+import pytest
+from omegaconf import OmegaConf
+
+from support.smoke import ACTOR, REPO
+from verl_ext.catalog import choices, describe_algorithms
+from verl_ext.errors import UsageError
+from verl_ext.integration.compose import compose_stock, plain
+from verl_ext.integration.plain_command import plain_command
+from verl_ext.integration.plan import describe_plan
+from verl_ext.integration.policy_loss import settings_of
+from verl_ext.integration.selection import selected_objective
+from verl_ext.launch import machine
+from verl_ext.launch.train import checked_config
+from verl_ext.launch.variables import read_launch
+from verl_ext.overrides import flatten
+
+LOSS = f"{ACTOR}.policy_loss.loss_mode"
+ROLLOUT = "actor_rollout_ref.rollout"
+# The loss, its aggregation, and its settings in the order of its formula's, as the papers have them.
+PAPERS = {
+    "cispo": ("cispo", "token-mean", [1.0, 5.0]),
+    "dapo": ("ppo_clip", "token-mean", [0.2, 0.28]),
+    "dr_grpo": ("ppo_clip", "seq-mean-token-sum-norm", [0.2, 0.2]),
+    "dual_clip": ("dual_clip", "token-mean", [0.2, 0.2, 3.0]),
+    "gmpo": ("geo_mean", "seq-mean-token-mean", [0.4, 0.4]),
+    "grpo": ("ppo_clip", "seq-mean-token-mean", [0.2, 0.2]),
+    "gspo": ("gspo", "seq-mean-token-mean", [3e-4, 4e-4]),
+    "luspo": ("luspo", "seq-mean-token-sum", [2e-3, 2.5e-3]),
+    "reinforce": ("reinforce", "token-mean", [None, 0.0, 2.0]),
+    "sapo": ("sapo", "seq-mean-token-mean", [1.0, 1.05]),
+    "vespo": ("vespo", "token-mean", [2.0, 3.0, 3.0, 2.0]),
+}
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def check(*overrides, algorithm="gmpo", gpus=0, dry_run=True, **variables):
+    return checked_config(read_launch(algorithm, overrides, variables, gpus), gpus, dry_run)
+
+
+def test_every_algorithm_has_a_launcher_a_page_and_a_line_in_the_list():
+    assert choices("algorithm") == list(PAPERS)
+    for name in PAPERS:
+        assert f"verl_ext train {name} " in (REPO / "examples" / f"{name}_trainer" / "run.sh").read_text()
+        assert (REPO / "docs" / "algorithms" / f"{name}.md").is_file()
+        assert f"\n{name}: " in f"\n{describe_algorithms()}"
+
+
+@pytest.mark.parametrize("algorithm", PAPERS)
+def test_each_algorithm_has_its_papers_settings(algorithm):
+    config, warnings = check(algorithm=algorithm)
+    actor, objective = config.actor_rollout_ref.actor, selected_objective(config)
+    assert (objective.name, actor.loss_agg_mode, list(settings_of(objective, actor).values())) == PAPERS[
+        algorithm
+    ]
+    assert warnings == []
+    assert list(config.trainer.logger) == ["console"]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "backend", "engine", "mode", "nodes"),
+    list(
+        itertools.product(
+            PAPERS, ["fsdp", "fsdp2", "megatron"], ["vllm", "sglang"], ["sync", "async"], [1, 2]
+        )
+    ),
+)
+def test_every_example_on_every_back_end(algorithm, backend, engine, mode, nodes):
+    variables = {"TRAIN_BACKEND": backend, "INFER_BACKEND": engine, "MODE": mode, "NNODES": str(nodes)}
+    config, _ = check(algorithm=algorithm, DEVICE="gpu", **variables)
+    plan = describe_plan(config)
+    assert plan["objective"].startswith(PAPERS[algorithm][0])
+    assert plan["rollout"] == "128 prompts × 8 samples = 1024 sequences, 4 updates per rollout"
+    training = nodes * (8 if mode == "sync" else 4)
+    sharing = "on the same ranks" if mode == "sync" else f"on {training} more ranks, lag at most 1"
+    assert plan["ranks"] == f"GPU: {training} {backend} ranks, {engine} rollout {sharing}"
+    assert config.ray_kwargs.ray_init.address == ("local" if nodes == 1 else "auto")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {"RUN_DIR": "a b,c=$d 'é\" [x]"},
+        {
+            "DEVICE": "gpu",
+            "TRAIN_BACKEND": "megatron",
+            "TRAIN_TP": "2",
+            "TRAIN_PP": "2",
+            "MODE": "async",
+            "NNODES": "2",
+        },
+    ],
+)
+def test_the_plain_command_composes_to_the_same_config(variables):
+    config, _ = check(algorithm="dapo", **variables)
+    words = shlex.split(plain_command(config).replace("\\\n", ""))
+    assert flatten(plain(compose_stock(words[words.index("verl.trainer.main_ppo") + 1 :]))) == flatten(
+        plain(config)
+    )
+    assert config.verl_ext.run_dir.endswith(variables.get("RUN_DIR", "runs/dapo"))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "variables", "message"),
+    [
+        ([f"{LOSS}=geomean"], {}, "loss_mode=geomean is not known. Did you mean geo_mean"),
+        (["algorithm.adv_estimator=reinfroce"], {}, "Did you mean reinforce"),
+        (["clip_ratio_low=0.1"], {}, f"Did you mean {ACTOR}.clip_ratio_low"),
+        (["data.train_batchsize=8"], {}, "Did you mean data.train_batch_size"),
+        ([f"+{ACTOR}.nonsense=1"], {}, "verl refuses.*nonsense"),
+        ([f"+{ROLLOUT}.nonsense=1"], {}, f"verl refuses {ROLLOUT}.*nonsense"),
+        ([f"+{ACTOR}.policy_loss.weight_hook=old"], {}, "geo_mean has no setting.*weight_hook"),
+        ([f"{LOSS}=reinforce", f"+{ACTOR}.policy_loss.weight_hook=new"], {}, "sampler, old or FILE.py"),
+        ([f"{LOSS}=dual_clip", f"{ACTOR}.clip_ratio_c=0.5"], {}, "clip_ratio_c=0.5 must be above 1"),
+        ([f"{ACTOR}.clip_ratio_low=-1"], {}, "clip_ratio_low=-1"),
+        ([f"{ACTOR}.optim.lr=fast"], {}, "optim.lr=fast must be a number"),
+        (["data.train_batch_size=6"], {}, "ppo_mini_batch_size = 4 must divide data.train_batch_size = 6"),
+        ([f"{ACTOR}.ppo_micro_batch_size_per_gpu=5"], {}, "ppo_micro_batch_size_per_gpu = 5 must divide"),
+        (["data.max_response_length=4000"], {}, "cannot hold one sequence"),
+        ([f"{ROLLOUT}.n=1"], {}, "every group advantage is 0"),
+        (["data.train_files=absent.parquet"], {}, "data.train_files=absent.parquet does not exist"),
+        (["reward.custom_reward_function.name=absent"], {}, "Cannot load the reward function"),
+        (["algorithm.adv_estimator=gae"], {}, "no critic"),
+        (["trainer.logger=[wandb"], {}, "Cannot read the override"),
+        (["task=sudoku"], {}, "gsm8k, largest"),
+        ([], {"NGPUS_PER_NODE": "3"}, "data-parallel ranks = 3 must divide"),
+        ([], {"NNODES": "two"}, "NNODES=two must be a whole number"),
+        ([], {"DEVICE": "tpu"}, "Choose from: cpu, gpu"),
+        ([], {"MODEL_PATH": "./absent"}, "has no config.json"),
+        ([], {"TRAIN_TP": "2"}, "Set TRAIN_BACKEND=megatron"),
+        ([], {"DEVICE": "gpu", "ROLLOUT_TP": "3"}, "ROLLOUT_TP.* = 3 must divide the rollout ranks = 8"),
+        ([], {"DEVICE": "gpu", "TRAIN_BACKEND": "megatron", "TRAIN_PP": "3"}, "TRAIN_PP.* = 3 must divide"),
+        ([], {"DEVICE": "gpu", "TRAIN_BACKEND": "megatron", "TRAIN_EP": "16"}, "TRAIN_EP.* = 16 must divide"),
+        ([], {"DEVICE": "gpu", "MODE": "async", "NGPUS_PER_NODE": "1"}, "another to generate on"),
+    ],
+)
+def test_refusals_name_the_key_and_leave_nothing_behind(overrides, variables, message, tmp_path):
+    with pytest.raises(UsageError, match=message) as refusal:
+        check(*overrides, **variables)
+    assert len(str(refusal.value).splitlines()) <= 3
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_engine_is_refused_unless_the_plan_is_for_another_machine(monkeypatch):
+    monkeypatch.setattr(machine, "find_spec", lambda name: None)
+    for dry_run in (True, False):
+        with pytest.raises(
+            UsageError, match=r"INFER_BACKEND=sglang needs sglang.*pip install '\.\[sglang\]'"
+        ):
+            check(gpus=8, dry_run=dry_run, INFER_BACKEND="sglang")
+    assert "needs vllm, which is not installed" in check(DEVICE="gpu")[1][0]
+    with pytest.raises(UsageError, match="needs 8 GPUs, and torch sees 0"):
+        check(dry_run=False, DEVICE="gpu")
+
+
+def test_with_a_gpu_the_defaults_are_vllm_qwen_and_gsm8k(monkeypatch):
+    monkeypatch.setattr(machine, "find_spec", lambda name: None if name == "flash_attn" else name)
+    config, warnings = check(gpus=2, dry_run=False)
+    model = config.actor_rollout_ref.model
+    assert (config.actor_rollout_ref.rollout.name, config.trainer.n_gpus_per_node) == ("vllm", 2)
+    assert (model.path, config.data.train_files) == ("Qwen/Qwen3-1.7B", "task:gsm8k/train")
+    assert (model.override_config.attn_implementation, model.use_remove_padding) == ("sdpa", False)
+    assert "flash-attn is not installed" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "overrides", "objective", "warning"),
+    [
+        ("gmpo", [f"{ACTOR}.clip_ratio=0.3"], "[-0.3, 0.3]", None),
+        ("grpo", [f"{LOSS}=vanilla", f"{ACTOR}.clip_ratio=0.4"], "clip 0.4 / 0.4", None),
+        ("cispo", [], "ratio bounds [0, 6]", None),
+        ("cispo", [f"{ACTOR}.clip_ratio_low=0"], "ratio bounds [1, 6]", "floor at 1"),
+        ("grpo", [f"{LOSS}=gspo"], "[0.8, 1.2]", "clip_ratio_low=0.0003"),
+        ("cispo", ["algorithm.rollout_correction.bypass_mode=true"], "cispo", None),
+        ("gmpo", ["algorithm.adv_estimator=reinforce"], "reinforce, no ratio", None),
+        ("gmpo", ["algorithm.adv_estimator=reinforce", f"{LOSS}=geo_mean"], "geo_mean", None),
+        ("sapo", [f"{ACTOR}.loss_agg_mode=token-mean"], "seq-mean-token-mean", "is always"),
+        ("reinforce", [f"{ACTOR}.clip_ratio_high=1"], "no clip", "does not use"),
+    ],
+)
+def test_the_plan_states_what_is_in_force(algorithm, overrides, objective, warning):
+    config, warnings = check(*overrides, algorithm=algorithm)
+    assert objective in describe_plan(config)["objective"]
+    assert warning in " ".join(warnings) if warning else warnings == []
+
+
+def test_megatron_takes_the_bridge_that_is_installed_and_refuses_what_mbridge_gets_wrong(
+    monkeypatch, tmp_path
+):
+    (tmp_path / "config.json").write_text('{"rope_scaling": {"rope_type": "llama3"}}')
+    variables = {"DEVICE": "gpu", "TRAIN_BACKEND": "megatron", "MODEL_PATH": str(tmp_path)}
+    monkeypatch.setattr(machine, "find_spec", lambda name: name)
+    assert not check(**variables)[0].actor_rollout_ref.ref.megatron.vanilla_mbridge
+    monkeypatch.setattr(machine, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match="scales its RoPE"):
+        check(**variables)
+
+
+def test_overrides_win_over_variables(tiny):
+    config, _ = check(
+        "trainer.n_gpus_per_node=2", f"actor_rollout_ref.model.path={tiny.model}", MODEL_PATH="x/y"
+    )
+    assert (config.actor_rollout_ref.model.path, config.ray_kwargs.ray_init.num_gpus) == (str(tiny.model), 2)
+
+
+def test_a_longer_lag_widens_the_pipeline():
+    config, _ = check(MODE="async", MAX_LAG="3")
+    assert OmegaConf.select(config, "trainer.v1.separate_async.num_warmup_batches") == 3
+    assert OmegaConf.select(config, "trainer.v1.sampler.max_off_policy_threshold") == 4

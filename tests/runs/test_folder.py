@@ -1,0 +1,86 @@
+import json
+
+import numpy as np
+import pytest
+
+from verl_ext.errors import UsageError
+from verl_ext.runs.folder import SAVED, RunFolder
+from verl_ext.runs.resume import check_resumable
+
+
+def config(path, **changes):
+    trainer = {"resume_mode": "auto", "total_training_steps": 4, "default_local_dir": f"{path}/checkpoints"}
+    return {"seed": 0, "trainer": trainer, "verl_ext": {"run_dir": str(path)}} | changes
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Killed in step 4, after its checkpoint was begun and while its record was being written."""
+    folder = RunFolder(tmp_path / "run")
+    with folder.lock():
+        folder.write_config(config(folder.path), {})
+    for step in range(4):
+        folder.append_metrics(step, {"reward": np.float32(step)} | ({SAVED: 1.0} if step in (1, 2) else {}))
+    for step in (1, 2, 4):
+        folder.checkpoint(step).mkdir(parents=True)
+    with folder.metrics_file.open("a") as file:
+        file.write('{"step": 4, "da')
+    return folder
+
+
+def test_a_run_returns_to_the_last_checkpoint_whose_step_was_logged(folder):
+    assert folder.rewind() == 2
+    folder.append_metrics(3, {"reward": float("nan")})
+    records = [json.loads(line) for line in folder.metrics_file.read_text().splitlines()]
+    assert [(record["step"], record["data"]["reward"]) for record in records] == [
+        (0, 0),
+        (1, 1),
+        (2, 2),
+        (3, None),
+    ]
+
+
+def test_pruning_keeps_the_last_whole_checkpoint(folder):
+    folder.prune_checkpoints(1)
+    assert folder.whole_checkpoints() == [2]
+
+
+def test_a_moved_run_finds_its_checkpoints(folder, tmp_path):
+    assert RunFolder.open(folder.path.rename(tmp_path / "moved")).whole_checkpoints() == [1, 2]
+
+
+def test_a_second_run_on_the_folder_is_refused(folder):
+    with (
+        folder.lock(),
+        pytest.raises(UsageError, match="Another run is using"),
+        RunFolder(folder.path).lock(),
+    ):
+        pass
+
+
+def test_more_steps_may_be_asked_for_but_other_settings_are_named(folder):
+    longer = config(folder.path)
+    longer["trainer"]["total_training_steps"] = 9
+    check_resumable(folder, longer)
+    with pytest.raises(UsageError, match="seed: 0 there, 1 now"):
+        check_resumable(folder, longer | {"seed": 1})
+    longer["trainer"]["resume_mode"] = "disable"
+    with pytest.raises(UsageError, match="would overwrite"):
+        check_resumable(folder, longer)
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("config.yaml", "format_version: 99", "Upgrade verl_ext"),
+        ("config.yaml", "somebody: else", "not the config of a verl_ext run"),
+        ("metrics.jsonl", '{"step": 1, "data": {}}\n', "not from a verl_ext run"),
+        ("metrics.jsonl", "garbage\n", "Line 1"),
+        ("checkpoints/global_step_5/data.pt", "", "holds checkpoints"),
+    ],
+)
+def test_a_folder_that_is_not_ours_is_left_alone(tmp_path, file, content, message):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text(content)
+    with pytest.raises(UsageError, match=message):
+        check_resumable(RunFolder(tmp_path), config(tmp_path))

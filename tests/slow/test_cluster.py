@@ -1,0 +1,67 @@
+"""Launchers and verl's own script on a Ray cluster that they did not start."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.cluster import two_nodes
+from support.smoke import ACTOR, assert_lag_reaches, assert_sampler_follows_actor, run_command
+
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    # The nodes do not load the installed plugin, so a launcher has to bring it along.
+    with two_nodes(VERL_USE_EXTERNAL_PLUGINS="none") as variables:
+        yield variables
+
+
+def test_two_nodes_train_with_a_worker_on_each(tiny, tmp_path, cluster):
+    run = tiny.launch("gmpo", tmp_path / "run", steps=3, NNODES="2", **cluster).ok()
+    assert_sampler_follows_actor(run)
+    listing = [RAY, "list", "actors", "--format", "json", "--filter", "class_name=WorkerDict"]
+    workers = json.loads(subprocess.check_output(listing, env=tiny.environment(tmp_path, **cluster)))
+    assert len({worker["node_id"] for worker in workers}) == 2
+
+
+def test_ray_job_submit_with_training_on_one_node_and_rollout_on_the_other(tiny, tmp_path, cluster):
+    folder = tmp_path / "run"
+    environment = tiny.environment(folder, **cluster)
+    variables = [f"{name}={environment[name]}" for name in ("PATH", "DEVICE", "MODEL_PATH", "RUN_DIR")]
+    launcher = [
+        "env",
+        "-u",
+        "VERL_USE_EXTERNAL_PLUGINS",
+        *variables,
+        "NNODES=2",
+        "MODE=async",
+        *tiny.command("cispo", steps=3),
+    ]
+    assert_lag_reaches(run_command([RAY, "job", "submit", "--", *launcher], folder, environment).ok(), 1)
+
+
+def test_verls_own_script_trains_reinforce_from_the_estimator_alone(tiny, tmp_path, cluster):
+    """The dry run's plain command, on verl's own trainer, with nothing but the estimator naming the loss."""
+    plan = tiny.launch("reinforce", tmp_path / "run", "--dry-run", steps=2, **cluster).ok().output
+    words = shlex.split(plan.partition("command:")[2].replace("\\\n", ""))
+    words = [
+        word
+        for word in words
+        if "loss_mode" not in word and "trainer_mode" not in word and "verl_ext." not in word[:11]
+    ]
+    loads = "++ray_kwargs.ray_init.runtime_env.env_vars.VERL_USE_EXTERNAL_PLUGINS=auto"
+    environment = tiny.environment(tmp_path, **cluster) | {
+        "VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")
+    }
+    logs = f"++ray_kwargs.ray_init.runtime_env.env_vars.VERL_FILE_LOGGER_PATH={tmp_path / 'metrics.jsonl'}"
+    run = run_command(["env", *words, loads, logs, "trainer.logger=[file]"], tmp_path, environment).ok()
+    assert f"{ACTOR}.policy_loss.loss_mode" not in " ".join(words)
+    assert "verl_ext: reinforce, no ratio, no clip" in run.output
+    # Ratios went past 1.2, where verl's default loss would have clipped.
+    assert max(run.series("actor/grpo_would_clip_frac")) > 0 == max(run.series("actor/pg_clipfrac"))
+    assert max(run.series("actor/gen_kl_error")) < 1e-8

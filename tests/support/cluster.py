@@ -1,0 +1,60 @@
+"""A Ray cluster of two nodes on this machine, on loopback, each with one logical GPU."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from support.smoke import REPO
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_TOKEN": "only-for-this-test",
+    "RAY_enable_worker_prestart": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "DIST_INIT_METHOD": "verlext://",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+@contextmanager
+def two_nodes(**node_variables):
+    """Yields the environment variables with which to join it."""
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home:
+        # Tells Ray where it runs, so that it asks no cloud metadata address.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        environment = os.environ | QUIET | {"HOME": home, "PYTHONPATH": str(REPO / "tests")} | node_variables
+        command = [sys.executable, "-c", "from support.cluster import serve; serve()"]
+        with subprocess.Popen(
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        ) as keeper:
+            yield QUIET | json.loads(next(line for line in keeper.stdout if line.startswith("{")))
+
+
+def serve():
+    """Keep the cluster up until standard input closes."""
+    from ray.cluster_utils import Cluster
+
+    node = {"num_cpus": 16, "num_gpus": 1, "object_store_memory": 200 << 20}
+    head = node | {
+        "include_dashboard": True,
+        "dashboard_host": "127.0.0.1",
+        "dashboard_port": 0,
+        "temp_dir": os.environ["HOME"],
+    }
+    cluster = Cluster(initialize_head=True, head_node_args=head)
+    try:
+        cluster.add_node(**node)
+        print(
+            json.dumps(
+                {"RAY_ADDRESS": cluster.address, "RAY_API_SERVER_ADDRESS": f"http://{cluster.webui_url}"}
+            ),
+            flush=True,
+        )
+        sys.stdin.read()
+    finally:
+        cluster.shutdown()

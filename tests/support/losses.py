@@ -1,0 +1,75 @@
+"""Call a registered loss as verl does, and the reference values to hold it against."""
+
+import json
+from pathlib import Path
+
+import torch
+from verl.trainer.ppo.core_algos import get_policy_loss_fn
+from verl.workers.config import ActorConfig
+
+from verl_ext.integration.loss_config import OpenPolicyLossConfig
+
+GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
+
+
+def golden_inputs(weighted=False, dtype=torch.float32):
+    batch = {name: torch.tensor(values, dtype=dtype) for name, values in GOLDEN["batch"].items()}
+    return {
+        "log_prob": batch["log_prob"],
+        "old_log_prob": batch["old_log_prob"],
+        "advantages": batch["advantages"][:, None].expand_as(batch["mask"]),
+        "response_mask": batch["mask"].bool(),
+        "rollout_is_weights": batch["weights"] if weighted else None,
+    }
+
+
+def row_inputs(log_ratios, advantages, weights=None, old=-2.0):
+    """Ragged rows of log-ratios, with one advantage each."""
+
+    def padded(rows):
+        rows = [torch.tensor(row, dtype=torch.float32) for row in rows]
+        return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+
+    log_ratio = padded(log_ratios)
+    return {
+        "log_prob": log_ratio + old,
+        "old_log_prob": torch.full_like(log_ratio, old),
+        "advantages": torch.tensor(advantages, dtype=torch.float32)[:, None].expand_as(log_ratio),
+        "response_mask": padded([[1] * len(row) for row in log_ratios]).bool(),
+        "rollout_is_weights": None if weights is None else padded(weights),
+    }
+
+
+def stock_config(policy_loss=None, **settings):
+    if policy_loss is not None:
+        settings["policy_loss"] = OpenPolicyLossConfig(**policy_loss)
+    return ActorConfig(strategy="fsdp", rollout_n=1, ppo_micro_batch_size_per_gpu=1, **settings)
+
+
+def call(name, inputs, mode="token-mean", split=None, **settings):
+    """The window's loss, its gradient, and the last micro-batch's metrics.
+
+    `split` lists each rank's micro-batches as lists of rows. Without it, the call is a direct one.
+    """
+    config = stock_config(**settings)
+    mask = inputs["response_mask"]
+    if split is not None:
+        config.global_batch_info.update(
+            dp_size=len(split),
+            batch_num_tokens=int(mask.sum()),
+            global_batch_size=len(mask),
+            loss_scale_factor=config.loss_scale_factor,
+        )
+    split = split or [[list(range(len(mask)))]]
+    log_prob = inputs["log_prob"].clone().requires_grad_()
+    total = 0
+    for rows in (rows for rank in split for rows in rank):
+        part = {key: None if x is None else x[rows] for key, x in (inputs | {"log_prob": log_prob}).items()}
+        loss, metrics = get_policy_loss_fn(name)(**part, loss_agg_mode=mode, config=config)
+        total = total + loss / len(split)
+    total.backward()
+    return (
+        total.item(),
+        log_prob.grad,
+        {key.removeprefix("actor/"): float(value) for key, value in metrics.items()},
+    )

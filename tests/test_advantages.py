@@ -1,0 +1,72 @@
+import statistics
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from verl.trainer.ppo.core_algos import get_adv_estimator_fn
+
+from support.losses import GOLDEN
+
+
+def estimate(rewards, groups, mask=None, name="reinforce", **config):
+    """Rows of two tokens, with the reward on the last."""
+    rewards = torch.tensor([[0.0, reward] for reward in rewards])
+    mask = torch.ones_like(rewards) if mask is None else torch.tensor(mask)
+    index = np.array([f"uid-{group}" for group in groups], dtype=object)
+    advantages, returns = get_adv_estimator_fn(name)(
+        token_level_rewards=rewards, response_mask=mask, index=index, config=config
+    )
+    assert torch.equal(advantages, returns)
+    assert not advantages[mask == 0].any()
+    return advantages[:, 0].tolist()
+
+
+@pytest.mark.parametrize("case", GOLDEN["advantages"])
+@pytest.mark.parametrize("name", ["reinforce", "group"])
+def test_golden(case, name):
+    config = {"leave_one_out": case["leave_one_out"], "norm_adv_by_std_in_grpo": case["divide_by_std"]}
+    assert estimate(case["rewards"], case["groups"], name=name, **config) == pytest.approx(
+        case["advantages"], abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("leave_one_out", [False, True])
+def test_equal_rewards_and_lone_rows_get_exactly_zero(leave_one_out):
+    assert estimate([0.7] * 8 + [5.0], [0] * 8 + [1], leave_one_out=leave_one_out) == [0.0] * 9
+
+
+@pytest.mark.parametrize("outsider", [100.0, torch.nan])
+def test_a_wholly_masked_row_does_not_move_the_baseline(outsider):
+    advantages = estimate([1.0, 0.0, outsider], [0, 0, 0], [[1, 1], [1, 1], [0, 0]])
+    assert advantages == pytest.approx([0.7071, -0.7071, 0], abs=1e-4)
+
+
+def test_a_reward_on_a_token_that_a_correction_masked_still_counts():
+    assert estimate([1.0, 0.0], [0, 0], [[1, 0], [1, 1]]) == pytest.approx([0.7071, -0.7071], abs=1e-4)
+
+
+def test_a_non_finite_reward_stays_out_of_its_group():
+    assert estimate([1.0, 0.0, torch.nan], [0, 0, 0]) == pytest.approx([0.7071, -0.7071, 0], abs=1e-4)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0.0, 0.25, 0.75, 1.0, -3.0]), st.integers(0, 3)), min_size=1, max_size=16
+    ),
+    st.booleans(),
+)
+def test_agrees_with_exact_arithmetic_for_groups_of_any_size_and_order(rows, leave_one_out):
+    expected = []
+    for row, (reward, group) in enumerate(rows):
+        peers = [
+            r for other, (r, g) in enumerate(rows) if g == group and not (leave_one_out and other == row)
+        ]
+        deviation = statistics.stdev(peers) if len(peers) > 1 else 0
+        expected.append(
+            (reward - statistics.fmean(peers or [reward])) / (deviation + 1e-6 if deviation else 1)
+        )
+    assert estimate(*zip(*rows, strict=True), leave_one_out=leave_one_out) == pytest.approx(
+        expected, abs=1e-5
+    )

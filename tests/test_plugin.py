@@ -1,0 +1,74 @@
+"""Loading, in fresh processes: any import order, a loud failure, and a light import of the package."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import verl_ext
+
+# The heavy libraries are imported once, and each order is tried in a fork that has not seen verl.
+ORDERS = """
+import importlib, os, sys, torch, transformers, tensordict, ray, datasets, peft
+
+def attempt(first):
+    if first == "external module":
+        os.environ["VERL_USE_EXTERNAL_MODULES"] = "verl.workers.engine_workers"
+    else:
+        importlib.import_module(first)
+    from verl.trainer.ppo import core_algos, v1
+    from verl.workers import engine_workers
+    assert type(core_algos.get_policy_loss_fn("geo_mean")).__name__ == "PolicyLoss"
+    assert core_algos.get_policy_loss_fn("verl_geo_mean") is core_algos.compute_policy_loss_geo_mean
+    assert core_algos.get_adv_estimator_fn("reinforce")
+    assert v1.get_trainer_cls("verl_ext_sync")
+    assert hasattr(engine_workers.ppo_loss, "__wrapped__")
+
+for first in sys.argv[1:]:
+    if os.fork() == 0:
+        attempt(first)
+        print("loaded after", first, flush=True)
+        os._exit(0)
+    os.wait()
+"""
+FIRST = [
+    "verl.trainer.ppo.core_algos",
+    "external module",
+    "verl_ext.plugin",
+    "verl_ext.cpu.platform",
+    "verl_ext.cpu.engine",
+    *(
+        f"verl_ext.integration.{name}"
+        for name in ("registration", "actor_loss", "selection", "steps", "engine", "savings")
+    ),
+]
+
+
+def python(code, *arguments, **variables):
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=600)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")
+def test_any_import_order_registers_everything():
+    result = python(ORDERS, *FIRST)
+    assert result.stdout.splitlines() == [f"loaded after {first}" for first in FIRST], result.stderr
+
+
+def test_a_failure_to_load_stops_the_program():
+    result = python(
+        "import sys; sys.modules['verl_ext.integration.patches'] = None; import verl; print('went on')"
+    )
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "verl_ext failed to load" in result.stderr
+
+
+def test_the_command_line_and_run_folders_load_neither_torch_nor_verl():
+    code = "import sys, verl_ext.cli, verl_ext.runs.curves; assert not {'torch', 'verl'} & sys.modules.keys()"
+    assert python(code).returncode == 0
+
+
+def test_the_public_surface():
+    assert verl_ext.__all__ == ["Terms", "Tokens", "audit", "objective"]
+    assert all(callable(getattr(verl_ext, name)) for name in verl_ext.__all__)
