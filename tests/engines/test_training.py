@@ -8,7 +8,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 
-from support.smoke import Tiny, assert_reward_rises, smoke
+from support.smoke import Tiny, assert_reward_rises, assert_sampler_follows_actor, smoke
 
 ENGINE = os.environ.get("ENGINE_LANE")
 pytestmark = pytest.mark.skipif(
@@ -99,3 +99,12 @@ def test_trains_asynchronously(tiny, tmp_path):
 
     assert_reward_rises(run)
     assert max(run.series("training/off_policy/trajectory_staleness/max")) == 1
+
+
+@pytest.mark.skipif(ENGINE == "vllm", reason="vLLM's CPU collectives are not among its AVX2 kernels")
+def test_two_ranks_update_a_tensor_parallel_engine(tiny, tmp_path):
+    # SGLang otherwise wants a NUMA node for each rank.
+    layout = {"NGPUS_PER_NODE": "2", "ROLLOUT_TP": "2", "SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    run = tiny.launch("gmpo", tmp_path / "run", *SETTINGS, steps=3, INFER_BACKEND=ENGINE, **layout).ok()
+
+    assert_sampler_follows_actor(run)
