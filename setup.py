@@ -25,6 +25,7 @@ REQUIRED = [
 
 EXTRAS = {
     "vllm": ["verl[vllm]==0.9.1"],
+    # SGLang 0.5.12 pins a transformers that verl excludes. docs/cluster.md says how to install the two.
     "sglang": ["verl[sglang]==0.9.1"],
     # verl[megatron] names packages that PyPI does not have; this is the part of it that pip can install.
     "megatron": [

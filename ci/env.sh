@@ -21,7 +21,7 @@ use_venv() {
     local venv="$1" extras wanted
     shift
     if has_gpu; then
-        case "${INFER_BACKEND:-}" in sglang) set -- "$@" sglang ;; *) set -- "$@" vllm ;; esac
+        set -- "$@" "${INFER_BACKEND:-vllm}"
         [[ "${TRAIN_BACKEND:-}" != megatron ]] || set -- "$@" megatron
     fi
     extras="$(IFS=, && echo "$*")"
@@ -63,5 +63,15 @@ install_packages() {
             "$python" -m pip install --retries 1 --index-url https://download.pytorch.org/whl/cpu "torch==$CPU_TORCH" ||
             "$python" -m pip install "torch==$CPU_TORCH" || return
     fi
-    (cd "$REPO" && "$python" -m pip install --editable ".${extras:+[$extras]}")
+    local also=()
+    if [[ ",$extras," == *,sglang,* ]]; then
+        # SGLang pins a transformers that verl excludes, so pip cannot install both at once.
+        "$python" -m pip install sglang==0.5.12 || return
+        extras="$(tr , '\n' <<<"$extras" | grep -vx sglang | paste -sd, -)" || true
+        also=(transformers==5.9.0)
+    fi
+    if has_gpu && [[ "${MODE:-}" == async ]]; then
+        also+=("verl[cupy-cu130]")
+    fi
+    (cd "$REPO" && "$python" -m pip install --editable ".${extras:+[$extras]}" ${also[@]+"${also[@]}"})
 }

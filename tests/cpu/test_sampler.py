@@ -1,24 +1,35 @@
 """The sampler against plain `transformers`, without a cache or a batch."""
 
+import copy
 from collections import Counter
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import MistralConfig, MistralForCausalLM
 
+from verl_ext.cpu.attention import use_decoding_attention
 from verl_ext.cpu.sampler import Request, Sampling, generate
 
 PROMPTS = [(3, 8, 1, 4), (3, 10, 11, 12, 9, 1, 4), (3, 8, 1, 4), (3, 10, 11, 4)]
 
 
-@pytest.fixture(scope="module")
-def model(tiny):
-    return AutoModelForCausalLM.from_pretrained(tiny.model).eval()
+@pytest.fixture(scope="module", params=[None, 4], ids=["full attention", "sliding window"])
+def model(request):
+    """With the engine's attention, and beside it, as `reference`, the same weights with transformers' own."""
+    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "eos_token_id": 1}
+    torch.manual_seed(0)
+    reference = MistralForCausalLM(MistralConfig(sliding_window=request.param, **sizes)).eval()
+    model = copy.deepcopy(reference)
+    use_decoding_attention(model)
+    assert model.config._attn_implementation != reference.config._attn_implementation
+    vars(model)["reference"] = reference
+    return model
 
 
 @torch.no_grad()
 def logits_after(model, tokens):
-    return model(torch.tensor([tokens])).logits[0, -1]
+    return model.reference(torch.tensor([tokens])).logits[0, -1]
 
 
 def requests(sampling, max_tokens=8):
@@ -29,7 +40,9 @@ def test_greedy_is_transformers_greedy(model):
     for prompt, completion in zip(
         PROMPTS, generate(model, requests(Sampling(0, stop_tokens=(1,)))), strict=False
     ):
-        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[0, len(prompt) :]
+        expected = model.reference.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)[
+            0, len(prompt) :
+        ]
         assert completion.tokens == expected.tolist()
 
 

@@ -75,5 +75,7 @@ def test_asynchronous_training_lags_by_one_version_and_no_more(run, tiny, tmp_pa
     lagging = tiny.launch("gmpo", tmp_path / "run", steps=10, MODE="async").ok()
     assert_lag_reaches(lagging, 1)
     assert_lag_reaches(run, 0)
+    # The first step has no lag, so there the sampler is the old policy.
+    assert lagging.series("training/rollout_probs_diff_max")[0] < 1e-4
     assert min(lagging.series("actor/gen_kl_error")[1:]) > 100 * max(run.series("actor/gen_kl_error"))
     assert_reward_rises(lagging)

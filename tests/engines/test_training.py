@@ -8,7 +8,7 @@ from ipaddress import ip_address
 import psutil
 import pytest
 
-from support.smoke import Tiny, assert_reward_rises, assert_sampler_follows_actor, smoke
+from support.smoke import Tiny, assert_lag_reaches, assert_reward_rises, assert_sampler_follows_actor, smoke
 
 ENGINE = os.environ.get("ENGINE_LANE")
 pytestmark = pytest.mark.skipif(
@@ -98,7 +98,7 @@ def test_trains_asynchronously(tiny, tmp_path):
     ).ok()
 
     assert_reward_rises(run)
-    assert max(run.series("training/off_policy/trajectory_staleness/max")) == 1
+    assert_lag_reaches(run, 1)
 
 
 @pytest.mark.skipif(ENGINE == "vllm", reason="vLLM's CPU collectives are not among its AVX2 kernels")

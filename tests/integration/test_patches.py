@@ -11,6 +11,8 @@ PINNED = {
     "verl.workers.utils.losses:ppo_loss": "d7c0f8772b44",
     "verl.utils.metric.utils:Metric": "03c0ea63f5f4",
     "verl.utils.config:validate_config": "ab4096deecfe",
+    "verl.utils.fsdp_utils:fsdp2_sharded_save_to_cpu": "ecdb335bb1d3",
+    "verl.utils.dataset.rl_dataset:RLHFDataset": "3aa52651e881",
     "verl.workers.rollout.base:get_rollout_class": "d0be5827f121",
     "verl.trainer.ppo.v1.trainer_base:PPOTrainer": "6609c2b03ff7",
     "verl.trainer.ppo.v1.trainer_separate_async:PPOTrainerSeparateAsync": "e98a0390f091",

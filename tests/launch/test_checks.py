@@ -153,7 +153,7 @@ def test_a_missing_engine_is_refused_unless_the_plan_is_for_another_machine(monk
     monkeypatch.setattr(machine, "find_spec", lambda name: None)
     for dry_run in (True, False):
         with pytest.raises(
-            UsageError, match=r"INFER_BACKEND=sglang needs sglang.*pip install '\.\[sglang\]'"
+            UsageError, match=r"INFER_BACKEND=sglang needs sglang.*pip install sglang==0\.5\.12"
         ):
             check(gpus=8, dry_run=dry_run, INFER_BACKEND="sglang")
     assert "needs vllm, which is not installed" in check(DEVICE="gpu")[1][0]
@@ -166,7 +166,7 @@ def test_with_a_gpu_the_defaults_are_vllm_qwen_and_gsm8k(monkeypatch):
     config, warnings = check(gpus=2, dry_run=False)
     model = config.actor_rollout_ref.model
     assert (config.actor_rollout_ref.rollout.name, config.trainer.n_gpus_per_node) == ("vllm", 2)
-    assert (model.path, config.data.train_files) == ("Qwen/Qwen3-1.7B", "task:gsm8k/train")
+    assert (model.path, config.data.train_files) == ("Qwen/Qwen3-0.6B", "task:gsm8k/train")
     assert (model.override_config.attn_implementation, model.use_remove_padding) == ("sdpa", False)
     assert "flash-attn is not installed" in warnings[0]
 

@@ -27,7 +27,12 @@ def two_nodes(**node_variables):
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as home:
         # Tells Ray where it runs, so that it asks no cloud metadata address.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        environment = os.environ | QUIET | {"HOME": home, "PYTHONPATH": str(REPO / "tests")} | node_variables
+        environment = (
+            os.environ
+            | QUIET
+            | {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(REPO / "tests")}
+            | node_variables
+        )
         command = [sys.executable, "-c", "from support.cluster import serve; serve()"]
         with subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
@@ -44,7 +49,6 @@ def serve():
         "include_dashboard": True,
         "dashboard_host": "127.0.0.1",
         "dashboard_port": 0,
-        "temp_dir": os.environ["HOME"],
     }
     cluster = Cluster(initialize_head=True, head_node_args=head)
     try:

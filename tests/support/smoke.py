@@ -139,3 +139,5 @@ def smoke(tiny, algorithm, folder, probability_tolerance=1e-4, kl_tolerance=1e-7
 
 def assert_lag_reaches(run, lag):
     assert max(run.series("training/off_policy/trajectory_staleness_worst/max")) == lag
+    # The old policy stays put while a rollout's updates move the current one.
+    assert max(run.series("actor/probs_ratio_max")) > 1.05

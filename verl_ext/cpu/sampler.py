@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
+from transformers import DynamicCache, DynamicLayer, TopKLogitsWarper, TopPLogitsWarper
 
 
 @dataclass(frozen=True, order=True)
@@ -66,15 +67,30 @@ def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
 
 
 def _prefill(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Any, Tensor]:
-    """Run each distinct prompt once, and give every request a copy of its prompt's cache."""
+    """Run what all prompts begin with once, then the rest of each distinct one, and copy the caches out."""
     places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
+    shared = _shared_start(model, list(places))
+    cache, mask = None, torch.ones(len(places), shared, dtype=torch.long)
+    if shared:
+        _, cache, _ = _advance(model, torch.tensor([prompts[0][:shared]]), mask[:1], None, mask[:1, :0])
+        cache.reorder_cache(torch.zeros(len(places), dtype=torch.long))
     width = max(map(len, places))
-    tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in places])
-    present = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in places])
-    logits, cache, mask = _advance(model, tokens, present, None, present[:, :0])
+    tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt[shared:] for prompt in places])
+    present = torch.tensor([[0] * (width - len(prompt)) + [1] * (len(prompt) - shared) for prompt in places])
+    logits, cache, mask = _advance(model, tokens, present, cache, mask)
     rows = torch.tensor([places[prompt] for prompt in prompts])
     cache.reorder_cache(rows)
     return logits[rows], cache, mask[rows]
+
+
+def _shared_start(model: Any, prompts: Sequence[tuple[int, ...]]) -> int:
+    """Padding then comes after the shared tokens, which a sliding window or a recurrent layer would feel."""
+    if len(prompts) == 1 or any(
+        type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers
+    ):
+        return 0
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
 def _advance(

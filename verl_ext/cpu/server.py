@@ -16,6 +16,7 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.config import RolloutConfig
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_ext.cpu.attention import use_decoding_attention
 from verl_ext.cpu.sampler import Completion, Request, Sampling, generate
 from verl_ext.cpu.transport import Bucket, unpack
 from verl_ext.errors import UsageError
@@ -44,6 +45,7 @@ class CpuServer:
             dtype=PrecisionType.to_dtype(config.dtype),
             trust_remote_code=model_config.trust_remote_code,
         ).eval()
+        use_decoding_attention(self._model)
         ends = self._model.generation_config.eos_token_id
         self._stop_tokens = {
             model_config.tokenizer.eos_token_id,
@@ -95,10 +97,10 @@ class CpuServer:
         self._awake.set()
 
     def _request(self, prompt: list[int], parameters: dict[str, Any]) -> Request:
-        if unknown := parameters.keys() - _PARAMETERS or parameters.get("repetition_penalty", 1) != 1:
-            raise UsageError(
-                f"The CPU engine has no {'repetition_penalty' if unknown is True else sorted(unknown)}."
-            )
+        unknown = parameters.keys() - _PARAMETERS
+        unknown |= {"repetition_penalty"} if parameters.get("repetition_penalty", 1) != 1 else set()
+        if unknown:
+            raise UsageError(f"The CPU engine cannot sample with {', '.join(sorted(unknown))}.")
         ends = set() if parameters.get("ignore_eos", self._config.ignore_eos) else self._stop_tokens
         sampling = Sampling(
             parameters.get("temperature", 1.0),

@@ -60,6 +60,19 @@ def _completed_config(config_utils: ModuleType) -> None:
     _replace(config_utils, "validate_config", validate_config)
 
 
+def _copied_old_policy(fsdp_utils: ModuleType) -> None:
+    """The asynchronous trainer keeps its old policy with `.cpu()`, which on a CPU is the live weights."""
+    stock = fsdp_utils.fsdp2_sharded_save_to_cpu
+
+    def fsdp2_sharded_save_to_cpu(model: Any) -> Any:
+        shards, spec = stock(model)
+        if fsdp_utils.get_device_name() == "cpu":
+            shards = {name: (tensor.clone(), placement) for name, (tensor, placement) in shards.items()}
+        return shards, spec
+
+    _replace(fsdp_utils, "fsdp2_sharded_save_to_cpu", fsdp2_sharded_save_to_cpu)
+
+
 def _cpu_rollout(rollout: ModuleType) -> None:
     """Half of what a rollout engine needs is in a private table."""
 
@@ -76,5 +89,6 @@ PATCHES = (
     ("verl.workers.utils.losses", _exact_actor_loss),
     ("verl.utils.metric.utils", _weighted_metrics),
     ("verl.utils.config", _completed_config),
+    ("verl.utils.fsdp_utils", _copied_old_policy),
     ("verl.workers.rollout", _cpu_rollout),
 )

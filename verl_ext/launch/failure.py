@@ -6,9 +6,8 @@ from pathlib import Path
 from verl_ext.errors import root_cause
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
-# Ray starts a worker's lines with its name and process id.
-_RAISED = re.compile(r"^(?:\([^)]*\) +)?(?:\w+\.)*(\w*(?:Error|Exception): .+)$", re.MULTILINE)
-_ROLLOUT_FAILED = "Error in _run_prompt"
+# Ray and the rollout engines put names, process ids and times in front of a line.
+_RAISED = re.compile(r"(?:^|[\s.])([A-Z]\w*(?:Error|Exception): .+)$", re.MULTILINE)
 
 
 def explain_failure(error: BaseException, log_file: Path, log_start: int) -> str:
@@ -16,12 +15,13 @@ def explain_failure(error: BaseException, log_file: Path, log_start: int) -> str
     with log_file.open("rb") as file:
         file.seek(log_start)
         log = _COLOUR.sub("", file.read().decode(errors="replace"))
-    # verl logs an error in a rollout or a reward and goes on, to fail later with one that says nothing.
-    swallowed = [
-        text for text in _RAISED.findall(log.partition(_ROLLOUT_FAILED)[2]) if "RayTaskError" not in text
+    # verl logs an error in a rollout, a reward or an engine, and fails later with one that says nothing.
+    last = _innermost(error)
+    earlier = _RAISED.findall(log.partition("Traceback (most recent call last)")[2])[:1]
+    lines = [
+        f"The run failed: {last}",
+        *(f"The first error was: {text}" for text in earlier if text not in last),
     ]
-    lines = [f"The run failed: {_innermost(error)}"]
-    lines += [f"Before that, a rollout or its reward failed: {swallowed[0]}"] if swallowed else []
     return "\n".join([*lines, f"The traceback is in {log_file}"])
 
 

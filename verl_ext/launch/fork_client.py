@@ -11,7 +11,11 @@ import sys
 
 def main() -> int:
     with socket.socket(socket.AF_UNIX) as server:
-        server.connect(sys.argv[1])
+        try:
+            server.connect(sys.argv[1])
+        except OSError:
+            # The server has died. Start the slow way, and if that fails too, Ray reports why.
+            os.execv(sys.executable, [sys.executable, *sys.argv[2:]])
         socket.send_fds(server, [b"\0"], [0, 1, 2])
         request = {"arguments": sys.argv[2:], "environment": dict(os.environ), "directory": os.getcwd()}  # noqa: PTH109
         server.sendall(json.dumps(request).encode() + b"\n")

@@ -51,7 +51,9 @@ def fork_server(preload: Callable[[], None]) -> Iterator[str]:
 def _serve(listener: socket.socket, parent: int, preload: Callable[[], None]) -> None:
     # Out of the terminal's reach: on Ctrl-C the launcher ends the run in good order.
     os.setsid()
-    preload()
+    # Only a head start: a worker that needs a broken module will say so itself.
+    with suppress(Exception):
+        preload()
     # The collector would otherwise touch, and so copy, every page of every import in every worker.
     gc.freeze()
     workers: dict[socket.socket, int] = {}

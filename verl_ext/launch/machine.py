@@ -11,6 +11,13 @@ from verl_ext.launch.model import model_settings
 from verl_ext.launch.variables import Launch
 from verl_ext.overrides import by_key
 
+_PACKAGES = {
+    "INFER_BACKEND=vllm": ("vllm", "pip install '.[vllm]'"),
+    "INFER_BACKEND=sglang": ("sglang", "pip install sglang==0.5.12, then pip install . transformers==5.9.0"),
+    "TRAIN_BACKEND=megatron": ("megatron.core", "pip install '.[megatron]'"),
+    "MODE=async": ("cupy", "pip install 'verl[cupy-cu130]'"),
+}
+
 
 def local_ranks(config: DictConfig) -> int:
     rollout = config.actor_rollout_ref.rollout
@@ -63,19 +70,13 @@ def _choose_bridge(config: DictConfig, launch: Launch) -> None:
 
 def _missing_packages(config: DictConfig) -> list[str]:
     rollout = config.actor_rollout_ref.rollout
-    needs = []
-    if rollout.name in ("vllm", "sglang"):
-        needs.append(
-            (f"INFER_BACKEND={rollout.name}", rollout.name, f"'.[{rollout.name}]' in verl_ext's checkout")
-        )
-    if config.actor_rollout_ref.actor.strategy == "megatron":
-        needs.append(("TRAIN_BACKEND=megatron", "megatron.core", "'.[megatron]' in verl_ext's checkout"))
-    if rollout.checkpoint_engine.backend == "nccl":
-        needs.append(("MODE=async", "cupy", "'verl[cupy-cu130]'"))
+    needs = [f"INFER_BACKEND={rollout.name}"]
+    needs += [f"TRAIN_BACKEND={config.actor_rollout_ref.actor.strategy}"]
+    needs += ["MODE=async"] if rollout.checkpoint_engine.backend == "nccl" else []
     return [
-        f"{setting} needs {module}, which is not installed. Run pip install {package}."
-        for setting, module, package in needs
-        if not _installed(module)
+        f"{setting} needs {module}, which is not installed. In verl_ext's checkout, run {command}."
+        for setting, (module, command) in _PACKAGES.items()
+        if setting in needs and not _installed(module)
     ]
 
 

@@ -1,9 +1,31 @@
 """Settings of the native libraries under torch, for a run on a CPU."""
 
+import ctypes
 import os
+import platform
+
+# glibc hands every large tensor back to the system when it is freed, and pays a page fault for each 4 kB of
+# the next. These keep that memory for reuse: by variable, the number that mallopt knows it by, and the value.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_MAX_": (-4, 0),
+    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
+    "MALLOC_ARENA_MAX": (-8, 1),
+}
 
 
-def tune_native_libraries() -> None:
-    """Call before torch is imported. A user's own values are kept."""
-    # By default an idle thread spins for milliseconds, on a core that the run's other processes need.
+def shorten_spinning() -> None:
+    """An idle OpenMP thread spins for milliseconds, on a core that the run's other processes need.
+
+    Call before torch is imported.
+    """
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
+def keep_freed_memory() -> None:
+    """For this process, its copies and its children. A user's own values are kept."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    for name, (parameter, value) in _KEEP_FREED_MEMORY.items():
+        if name not in os.environ:
+            os.environ[name] = str(value)
+            ctypes.CDLL(None).mallopt(parameter, value)

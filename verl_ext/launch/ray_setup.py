@@ -16,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 import verl_ext
 from verl_ext.launch.machine import local_ranks
+from verl_ext.launch.native import keep_freed_memory
 from verl_ext.launch.variables import Launch
 from verl_ext.overrides import flatten
 
@@ -57,6 +58,7 @@ def prepare_environment(launch: Launch) -> None:
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"
     if launch.on_cpu:
         os.environ["VERL_PLATFORM"] = "cpu"
+        keep_freed_memory()
     if launch.cluster is None:
         os.environ.update(_LOCAL)
         # Where Ray asks for a token, it would otherwise store one in the user's home.

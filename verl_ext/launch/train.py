@@ -18,7 +18,7 @@ from verl_ext.launch.failure import explain_failure
 from verl_ext.launch.fork_server import fork_server
 from verl_ext.launch.machine import check_machine
 from verl_ext.launch.model import local_model
-from verl_ext.launch.native import tune_native_libraries
+from verl_ext.launch.native import shorten_spinning
 from verl_ext.launch.ray_setup import place, prepare_environment, ray_session
 from verl_ext.launch.report import show_progress, show_result, show_rows
 from verl_ext.launch.terminal import Chatter, captured_chatter
@@ -42,7 +42,7 @@ _PACKAGES = {
 
 
 def train(algorithm: str, arguments: Sequence[str], dry_run: bool) -> None:
-    tune_native_libraries()
+    shorten_spinning()
     with captured_chatter() as chatter, ExitStack() as stack:
         gpus = _count_gpus()
         launch = read_launch(algorithm, arguments, os.environ, gpus)

@@ -68,7 +68,10 @@ class Packing:
 
         Takes (1, heads, tokens, width) and returns (1, tokens, heads, width), as `transformers` does.
         """
-        query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+        # On a CPU, the bfloat16 kernel is the slower one.
+        result_type = value.dtype
+        dtype = result_type if value.is_cuda else torch.promote_types(result_type, torch.float32)
+        query, key, value = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
 
         def block(asking: Tensor, asked: Tensor, **masking: Any) -> Tensor:
             q, k, v = (
@@ -79,10 +82,11 @@ class Packing:
             if grouped and q.is_cuda:
                 # With grouped heads and a mask, CUDA falls back to the kernel that holds every score.
                 k, v, grouped = *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)), False
-            output = F.scaled_dot_product_attention(q, k, v, enable_gqa=grouped, **masking, **options)
+            with torch.autocast(q.device.type, enabled=False):
+                output = F.scaled_dot_product_attention(q, k, v, enable_gqa=grouped, **masking, **options)
             return output.transpose(1, 2).flatten(0, 1)
 
         blocks = [block(self._prompts, self._prompts, is_causal=True)]
         if self._responses.shape[1]:
             blocks.append(block(self._responses, self._seen, attn_mask=self._visible))
-        return torch.cat(blocks).index_select(0, self._unpad)[None]
+        return torch.cat(blocks).index_select(0, self._unpad)[None].to(result_type)

@@ -21,7 +21,11 @@ actor_rollout_ref:
     use_torch_compile: false
     optim:
       lr: 1.0e-5
+      override_optimizer_config:
+        fused: true
     fsdp_config: &fsdp
+      # Or every layer's weights are gathered and cast a second time, for the backward pass.
+      reshard_after_forward: false
       use_torch_compile: false
       mixed_precision:
         param_dtype: ${verl_ext.dtype}
@@ -44,9 +48,9 @@ transfer_queue:
 
 trainer:
   device: cpu
-  total_training_steps: 24
-  test_freq: 8
-  save_freq: 8
+  total_training_steps: 20
+  test_freq: 10
+  save_freq: 10
 
 ray_kwargs:
   ray_init:

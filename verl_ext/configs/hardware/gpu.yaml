@@ -4,7 +4,8 @@ data:
 
 actor_rollout_ref:
   model:
-    path: Qwen/Qwen3-1.7B
+    # Its training state is about 10 GB, which leaves the rollout engine its half of a 24 GB card.
+    path: Qwen/Qwen3-0.6B
   actor:
     ppo_mini_batch_size: 32
     ppo_max_token_len_per_gpu: 8192

@@ -1,0 +1,146 @@
+"""A process that holds one of verl's actor workers, and times the training side of a step on request."""
+
+import gc
+import os
+import socket
+import time
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any
+
+import torch
+
+from measuring import default_job, peak_memory, reset_peak_memory
+from workloads import Group
+
+
+@dataclass(frozen=True)
+class Setup:
+    savings: frozenset[str] | None = None
+    """None is stock verl: its engine's own code, and its own loss."""
+    fused: bool = False
+    packed: bool = False
+    token_budget: int = 1024
+
+
+def serve(pipe: Connection, fused: bool) -> None:
+    """verl's fused kernels patch the model's class, so they need a process of their own."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", WORLD_SIZE="1")
+    os.environ.update(DIST_INIT_METHOD="verlext://", GLOO_SOCKET_IFNAME="lo")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    actor = _Actor(fused)
+    while (request := pipe.recv()) is not None:
+        pipe.send(actor.step(*request))
+
+
+class _Actor:
+    def __init__(self, fused: bool) -> None:
+        from verl.utils.config import omega_conf_to_dataclass
+        from verl.utils.device import get_torch_device
+        from verl.workers.config import TrainingWorkerConfig
+        from verl.workers.engine_workers import TrainingWorker
+
+        get_torch_device().set_device(0)
+        settings = default_job().actor_rollout_ref
+        settings.model.use_fused_kernels = fused
+        # The optimizer does all its work, and every repeat meets the same weights.
+        settings.actor.optim.lr = 0.0
+        self.ours = omega_conf_to_dataclass(settings.actor)
+        settings.actor.policy_loss.loss_mode = "verl_geo_mean"
+        self.stock = omega_conf_to_dataclass(settings.actor)
+        model = omega_conf_to_dataclass(settings.model)
+        self.worker = TrainingWorker(
+            TrainingWorkerConfig(
+                model_type="language_model",
+                model_config=model,
+                engine_config=self.ours.engine,
+                optimizer_config=self.ours.optim,
+                checkpoint_config=self.ours.checkpoint,
+            )
+        )
+        self.worker.reset()
+        self.tokens = 0
+        self.worker.engine.module.get_input_embeddings().register_forward_pre_hook(self._count)
+
+    def step(self, groups: list[Group], setup: Setup, updates: int) -> dict[str, float]:
+        """The old-policy pass and the updates, as the trainer calls them."""
+        import inspect
+
+        from verl.utils import tensordict_utils as tu
+        from verl.workers.utils.losses import ppo_loss
+        from verl.workers.utils.padding import response_from_nested
+
+        from verl_ext.integration.savings import Savings, old_policy_sources, rows_to_score
+
+        rows = _rows(groups)
+        window, savings = len(rows) // updates, Savings(**dict.fromkeys(setup.savings or (), True))
+        values: dict[str, Any] = {
+            "temperature": 1.0,
+            "use_remove_padding": setup.packed,
+            "use_dynamic_bsz": True,
+        }
+        values |= {"max_token_len_per_gpu": setup.token_budget, "savings": savings}
+        stock_loss = partial(inspect.unwrap(ppo_loss), config=self.stock)
+        self.worker.set_loss_fn(stock_loss if setup.savings is None else partial(ppo_loss, config=self.ours))
+        gc.collect()
+        reset_peak_memory()
+        self.tokens, start = 0, time.perf_counter()
+
+        sources = old_policy_sources(default_job(), savings, len(rows), window, first=True)
+        trained = [bool(row["advantages"].any()) for row in rows]
+        if scored := [rows[row] for row in rows_to_score(savings, sources, trained)]:
+            batch = _batch(scored, values | {"compute_loss": False, "calculate_entropy": True})
+            log_probs = response_from_nested(
+                self.worker.infer_batch(batch)["log_probs"], batch["response_mask"]
+            )
+            for row, old in zip(scored, log_probs.unbind(), strict=True):
+                row["old_log_probs"] = old.float()
+        batch = _batch(rows, values | {"global_batch_size": window, "mini_batch_size": window})
+        tu.assign_non_tensor_stack(batch, "old_policy", [source.value for source in sources])
+        self.worker.train_mini_batch(batch)
+        return {"seconds": time.perf_counter() - start, "memory": peak_memory(), "tokens": self.tokens}
+
+    def _count(self, _layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        self.tokens += inputs[0].numel()
+
+
+def _rows(groups: list[Group]) -> list[dict[str, torch.Tensor]]:
+    from verl_ext.advantages import group_advantages
+
+    rows = []
+    for group in groups:
+        advantages = group_advantages(
+            torch.tensor(group.rewards), torch.zeros(len(group.rewards), dtype=torch.long)
+        )
+        for completion, advantage in zip(group.completions, advantages, strict=True):
+            tokens, mask = (
+                torch.tensor(group.prompt + completion.tokens),
+                torch.ones(len(completion.tokens)).long(),
+            )
+            rows.append(
+                {
+                    "prompts": torch.tensor(group.prompt),
+                    "responses": torch.tensor(completion.tokens),
+                    "input_ids": tokens,
+                    "position_ids": torch.arange(len(tokens)),
+                    "response_mask": mask,
+                    "loss_mask": mask,
+                    "rollout_log_probs": torch.tensor(completion.log_probs),
+                    "old_log_probs": mask * 0.0,
+                    "advantages": mask * advantage,
+                }
+            )
+    return rows
+
+
+def _batch(rows: list[dict[str, torch.Tensor]], values: dict[str, Any]) -> Any:
+    from verl.utils import tensordict_utils as tu
+
+    columns = {
+        name: torch.nested.as_nested_tensor([row[name] for row in rows], layout=torch.jagged)
+        for name in rows[0]
+    }
+    return tu.get_tensordict(columns, values)

@@ -1,0 +1,43 @@
+"""What the parts share: the default job's settings, peak memory, and tables."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+
+@cache
+def default_job() -> Any:
+    from verl_ext.cpu.platform import has_bfloat16
+    from verl_ext.integration.compose import compose_config
+    from verl_ext.launch.model import local_model
+
+    config = compose_config("gmpo", [], "bfloat16" if has_bfloat16() else "float32")
+    config.actor_rollout_ref.model.path = local_model(config)
+    return config
+
+
+def reset_peak_memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory(pid: int | str = "self") -> float:
+    """In GB, since the last reset."""
+    return kilobytes(Path(f"/proc/{pid}/status"), "VmHWM") / 2**20
+
+
+def kilobytes(file: Path, field: str) -> int:
+    found = re.search(rf"^{field}:\s+(\d+)", file.read_text(), re.MULTILINE)
+    return int(found[1]) if found else 0
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{median(values):.3g} ({min(values):.3g}–{max(values):.3g})"
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

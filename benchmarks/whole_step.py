@@ -1,0 +1,112 @@
+"""The default job from the command on: ours, ours with every saving off, and TRL's GRPOTrainer."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from contextlib import suppress
+from dataclasses import asdict
+from itertools import accumulate, count, pairwise, takewhile
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from measuring import kilobytes, print_table, spread
+from verl_ext.integration.savings import Savings
+from verl_ext.runs.curves import ACCURACY, curve
+from verl_ext.runs.folder import RunFolder
+
+VALIDATE_EVERY = 3
+GAIN = 0.4
+OFF = [f"verl_ext.savings.{name}=false" for name in asdict(Savings())]
+OFF += ["verl_ext.fork_workers=false", "verl_ext.poll_seconds=null"]
+
+
+def run(options: Namespace) -> tuple[dict[str, float], Any]:
+    ours = [
+        sys.executable,
+        "-m",
+        "verl_ext",
+        "train",
+        "gmpo",
+        f"trainer.total_training_steps={options.steps}",
+    ]
+    ours += [f"trainer.test_freq={VALIDATE_EVERY}", "trainer.save_freq=-1", "trainer.val_before_train=false"]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = {name: RunFolder(Path(scratch, name)) for name in ("TRL", "ours", "savings off")}
+        trl = [
+            sys.executable,
+            Path(__file__).with_name("trl_run.py"),
+            folders["TRL"].path,
+            options.steps,
+            VALIDATE_EVERY,
+        ]
+        results = {
+            "TRL": _watch(trl, folders["TRL"], PYTHONPATH=f"{os.environ['BENCHMARK_CACHE']}/trl"),
+            "ours": _watch(ours, folders["ours"]),
+            "savings off": _watch([*ours, *OFF], folders["savings off"]),
+        }
+    untrained = results["TRL"]["accuracy"][0]
+    for result in results.values():
+        result["seconds_to_gain"] = _seconds_to_reach(
+            untrained + GAIN, {0: untrained} | result["accuracy"], result["steps"]
+        )
+    rows = [
+        [
+            name,
+            spread(result["steps"]),
+            "not reached" if result["seconds_to_gain"] is None else f"{result['seconds_to_gain']:.0f}",
+            f"{result['accuracy'][max(result['accuracy'])]:.3f}",
+            "" if name == "TRL" else f"{result['start_up']:.0f}",
+            f"{result['memory']:.1f}",
+        ]
+        for name, result in results.items()
+    ]
+    header = ["", "s per step", "s to gain 40 points", "last accuracy", "start-up, s", "peak GB"]
+    print_table(f"Whole step, over {options.steps} steps: median (range)", header, rows)
+    return {"trl": median(results["TRL"]["steps"]) / median(results["ours"]["steps"])}, results
+
+
+def _watch(command: list[Any], folder: RunFolder, **variables: str) -> dict[str, Any]:
+    """Memory is the proportional set size of all the run's processes, so shared pages count once."""
+    folder.path.mkdir()
+    environment = os.environ | {"RUN_DIR": str(folder.path), "DEVICE": "cpu", **variables}
+    start, first_step, memory = time.perf_counter(), None, 0
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(
+            list(map(str, command)), env=environment, stdout=output, stderr=subprocess.STDOUT
+        )
+        for tick in takewhile(lambda _: process.poll() is None, count()):
+            time.sleep(0.25)
+            if first_step is None and 1 in folder.read_metrics():
+                first_step = time.perf_counter() - start
+            if tick % 12 == 0:
+                with suppress(OSError, psutil.Error):
+                    family = [process, *process.children(recursive=True)]
+                    memory = max(
+                        memory, sum(kilobytes(Path(f"/proc/{p.pid}/smaps_rollup"), "Pss") for p in family)
+                    )
+        output.seek(0)
+        if process.returncode or first_step is None:
+            sys.exit(f"{folder.path.name} failed:\n{output.read()[-3000:]}")
+    metrics = folder.read_metrics()
+    steps = list(curve(metrics, "timing_s/step").values())
+    return {
+        "steps": steps,
+        "accuracy": curve(metrics, ACCURACY),
+        "start_up": first_step - steps[0],
+        "memory": memory / 2**20,
+    }
+
+
+def _seconds_to_reach(target: float, accuracy: dict[int, float], steps: list[float]) -> float | None:
+    """Training time alone, by a straight line between the validations on either side."""
+    elapsed = [0, *accumulate(steps)]
+    for (before, low), (after, high) in pairwise(accuracy.items()):
+        if high >= target:
+            return elapsed[before] + (elapsed[after] - elapsed[before]) * (target - low) / (high - low)
+    return None
