@@ -37,6 +37,8 @@ EXTRAS = {
         "megatron-core>=0.16,<0.17; python_version < '3.12'",
         "megatron-bridge>=0.5.1,<0.6; python_version >= '3.12'",
     ],
+    # For verl's NCCL weight transfer.
+    "async": ["verl[cupy-cu130]==0.9.1"],
     "dev": [
         "build",
         "hypothesis",

@@ -1,5 +1,6 @@
 """A process that holds one of verl's actor workers, and times the training side of a step on request."""
 
+import ctypes
 import gc
 import os
 import socket
@@ -65,8 +66,11 @@ class _Actor:
         self.tokens = 0
         self.worker.engine.module.get_input_embeddings().register_forward_pre_hook(self._count)
 
-    def step(self, groups: list[Group], setup: Setup, updates: int) -> dict[str, float]:
-        """The old-policy pass and the updates, as the trainer calls them."""
+    def step(self, groups: list[Group], setup: Setup, updates: int, trim: bool) -> dict[str, float]:
+        """The old-policy pass and the updates, as the trainer calls them.
+
+        `trim` first returns the memory that earlier steps freed, so that the peak is this step's own.
+        """
         import inspect
 
         from verl.utils import tensordict_utils as tu
@@ -86,6 +90,8 @@ class _Actor:
         stock_loss = partial(inspect.unwrap(ppo_loss), config=self.stock)
         self.worker.set_loss_fn(stock_loss if setup.savings is None else partial(ppo_loss, config=self.ours))
         gc.collect()
+        if trim:
+            ctypes.CDLL(None).malloc_trim(0)
         reset_peak_memory()
         self.tokens, start = 0, time.perf_counter()
 

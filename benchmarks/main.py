@@ -18,6 +18,7 @@ def main() -> None:
     )
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=3, help="of each training-side measurement")
+    parser.add_argument("--rounds", type=int, default=1, help="of the three whole-step runs, taken in turn")
     parser.add_argument("--steps", type=int, default=12, help="of each whole-step run")
     parser.add_argument(
         "--gsm8k", default="openai/gsm8k", help="a hub name, or a folder with train and test files"

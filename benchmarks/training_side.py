@@ -12,6 +12,13 @@ from verl_ext.integration.savings import Savings
 from workloads import NAMES, Group, recorded
 
 SAVINGS = frozenset(asdict(Savings()))
+# A shared prompt builds on the response's logits, so those cannot go alone.
+LEFT_OUT = (
+    ("old_policy_pass",),
+    ("zero_advantage_rows",),
+    ("shared_prompt",),
+    ("shared_prompt", "response_logits"),
+)
 UPDATES = 2
 # verl's settings are tuned on about this many tokens of each workload.
 TUNING_TOKENS = 2000
@@ -23,8 +30,10 @@ class Process:
         self._pipe, theirs = context.Pipe()
         context.Process(target=serve, args=(theirs, fused), daemon=True).start()
 
-    def step(self, groups: list[Group], setup: Setup, updates: int = UPDATES) -> dict[str, float]:
-        self._pipe.send((groups, setup, updates))
+    def step(
+        self, groups: list[Group], setup: Setup, updates: int = UPDATES, trim: bool = False
+    ) -> dict[str, float]:
+        self._pipe.send((groups, setup, updates, trim))
         return self._pipe.recv()
 
     def close(self) -> None:
@@ -50,10 +59,12 @@ def run(options: Namespace) -> tuple[dict[str, float], Any]:
 def _measure(groups: list[Group], ours: Process, stock: dict[bool, Process], repeats: int) -> dict[str, Any]:
     best = _best_stock_setup(groups, stock)
     result: dict[str, Any] = {"stock": [], "ours": [], "stock_settings": asdict(best)}
-    for _ in range(repeats):
-        result["stock"].append(stock[best.fused].step(groups, best))
-        result["ours"].append(ours.step(groups, Setup(SAVINGS)))
-    result["without"] = {name: ours.step(groups, Setup(SAVINGS - {name})) for name in sorted(SAVINGS)}
+    for repeat in range(repeats):
+        result["stock"].append(stock[best.fused].step(groups, best, trim=repeat == 0))
+        result["ours"].append(ours.step(groups, Setup(SAVINGS), trim=repeat == 0))
+    result["without"] = {
+        " and ".join(names): ours.step(groups, Setup(SAVINGS - set(names))) for names in LEFT_OUT
+    }
     return result
 
 
@@ -81,7 +92,7 @@ def _seconds(runs: list[dict[str, float]]) -> float:
 
 def _print(results: dict[str, Any], speed_ups: dict[str, float]) -> None:
     def both(result: dict[str, Any], key: str, form: str) -> str:
-        return " → ".join(format(max(run[key] for run in result[side]), form) for side in ("stock", "ours"))
+        return " → ".join(format(result[side][0][key], form) for side in ("stock", "ours"))
 
     rows = [
         [
@@ -104,8 +115,8 @@ def _print(results: dict[str, Any], speed_ups: dict[str, float]) -> None:
                 for result in results.values()
             ),
         ]
-        for saving in sorted(SAVINGS)
+        for saving in map(" and ".join, LEFT_OUT)
     ]
     print_table(
-        "Our time with one saving off, as a multiple of our time with all on", ["saving", *results], shares
+        "Our time with savings off, as a multiple of our time with all on", ["saving", *results], shares
     )

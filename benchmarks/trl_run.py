@@ -33,7 +33,10 @@ class Recorder(TrainerCallback):
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL.path)
 
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
-        self.folder.append_metrics(0, self._validate(model))
+        start = time.perf_counter()
+        self.folder.append_metrics(
+            0, self._validate(model) | {"timing_s/testing": time.perf_counter() - start}
+        )
         self.start = time.perf_counter()
 
     def on_step_end(self, _arguments: Any, state: Any, *_: Any, model: Any, **__: Any) -> None:

@@ -27,14 +27,24 @@ OFF += ["verl_ext.fork_workers=false", "verl_ext.poll_seconds=null"]
 
 
 def run(options: Namespace) -> tuple[dict[str, float], Any]:
-    ours = [
-        sys.executable,
-        "-m",
-        "verl_ext",
-        "train",
-        "gmpo",
-        f"trainer.total_training_steps={options.steps}",
-    ]
+    rounds = [_round(options.steps) for _ in range(options.rounds)]
+    results = {name: [one[name] for one in rounds] for name in rounds[0]}
+    steps = {name: [seconds for run in runs for seconds in run["steps"]] for name, runs in results.items()}
+
+    def typical(name: str, key: str, form: str) -> str:
+        values = [run[key] for run in results[name]]
+        return "not reached" if None in values else format(median(values), form)
+
+    columns = (("seconds_to_gain", ".0f"), ("last_accuracy", ".3f"), ("start_up", ".0f"), ("memory", ".1f"))
+    rows = [[name, spread(steps[name]), *(typical(name, *column) for column in columns)] for name in results]
+    header = ["", "s per step", "s to gain 40 points", "last accuracy", "start-up, s", "peak GB"]
+    print_table(f"Whole step, over {options.steps} steps: median (range)", header, rows)
+    return {"trl": median(steps["TRL"]) / median(steps["ours"])}, results
+
+
+def _round(steps: int) -> dict[str, dict[str, Any]]:
+    """One run of each contender, in turn. TRL's validation of the untrained model serves all three."""
+    ours = [sys.executable, "-m", "verl_ext", "train", "gmpo", f"trainer.total_training_steps={steps}"]
     ours += [f"trainer.test_freq={VALIDATE_EVERY}", "trainer.save_freq=-1", "trainer.val_before_train=false"]
     with tempfile.TemporaryDirectory() as scratch:
         folders = {name: RunFolder(Path(scratch, name)) for name in ("TRL", "ours", "savings off")}
@@ -42,7 +52,7 @@ def run(options: Namespace) -> tuple[dict[str, float], Any]:
             sys.executable,
             Path(__file__).with_name("trl_run.py"),
             folders["TRL"].path,
-            options.steps,
+            steps,
             VALIDATE_EVERY,
         ]
         results = {
@@ -52,23 +62,10 @@ def run(options: Namespace) -> tuple[dict[str, float], Any]:
         }
     untrained = results["TRL"]["accuracy"][0]
     for result in results.values():
-        result["seconds_to_gain"] = _seconds_to_reach(
-            untrained + GAIN, {0: untrained} | result["accuracy"], result["steps"]
-        )
-    rows = [
-        [
-            name,
-            spread(result["steps"]),
-            "not reached" if result["seconds_to_gain"] is None else f"{result['seconds_to_gain']:.0f}",
-            f"{result['accuracy'][max(result['accuracy'])]:.3f}",
-            "" if name == "TRL" else f"{result['start_up']:.0f}",
-            f"{result['memory']:.1f}",
-        ]
-        for name, result in results.items()
-    ]
-    header = ["", "s per step", "s to gain 40 points", "last accuracy", "start-up, s", "peak GB"]
-    print_table(f"Whole step, over {options.steps} steps: median (range)", header, rows)
-    return {"trl": median(results["TRL"]["steps"]) / median(results["ours"]["steps"])}, results
+        accuracy = {0: untrained} | result["accuracy"]
+        result["seconds_to_gain"] = _seconds_to_reach(untrained + GAIN, accuracy, result["steps"])
+        result["last_accuracy"] = accuracy[max(accuracy)]
+    return results
 
 
 def _watch(command: list[Any], folder: RunFolder, **variables: str) -> dict[str, Any]:
@@ -98,7 +95,7 @@ def _watch(command: list[Any], folder: RunFolder, **variables: str) -> dict[str,
     return {
         "steps": steps,
         "accuracy": curve(metrics, ACCURACY),
-        "start_up": first_step - steps[0],
+        "start_up": first_step - steps[0] - metrics.get(0, {}).get("timing_s/testing", 0),
         "memory": memory / 2**20,
     }
 

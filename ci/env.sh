@@ -12,7 +12,12 @@ import importlib.metadata as m, importlib.util as u, sys
 m.version('verl-ext'), m.version('verl')
 sys.exit('dev' in sys.argv and not all(map(u.find_spec, ['pytest', 'xdist', 'hypothesis', 'ruff', 'mypy', 'importlinter'])))
 " "$@") 2>/dev/null; then
-        use_venv "$REPO/.venv" "$@"
+        # vLLM and SGLang pin different versions of the same packages.
+        if has_gpu && [[ "${INFER_BACKEND:-}" == sglang ]]; then
+            use_venv "$REPO/.venv-gpu-sglang" "$@"
+        else
+            use_venv "$REPO/.venv" "$@"
+        fi
     fi
 }
 
@@ -23,6 +28,7 @@ use_venv() {
     if has_gpu; then
         set -- "$@" "${INFER_BACKEND:-vllm}"
         [[ "${TRAIN_BACKEND:-}" != megatron ]] || set -- "$@" megatron
+        [[ "${MODE:-}" != async ]] || set -- "$@" async
     fi
     extras="$(IFS=, && echo "$*")"
     # Written last, so that a set-up that was cut off is taken up again.
@@ -69,9 +75,6 @@ install_packages() {
         "$python" -m pip install sglang==0.5.12 || return
         extras="$(tr , '\n' <<<"$extras" | grep -vx sglang | paste -sd, -)" || true
         also=(transformers==5.9.0)
-    fi
-    if has_gpu && [[ "${MODE:-}" == async ]]; then
-        also+=("verl[cupy-cu130]")
     fi
     (cd "$REPO" && "$python" -m pip install --editable ".${extras:+[$extras]}" ${also[@]+"${also[@]}"})
 }

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from verl_ext.errors import UsageError
 from verl_ext.objectives import Terms
 from verl_ext.tokens import LOG_RATIO_LIMIT, Tokens
 
@@ -17,6 +18,11 @@ class Thresholds:
     would_clip_low: float = 0.8
     would_clip_high: float = 1.2
     low_prob_threshold: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) not in (int, float) or not value > 0:
+                raise UsageError(f"policy_loss.{name}={value} must be a number above 0.")
 
 
 @torch.no_grad()

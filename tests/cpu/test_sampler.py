@@ -66,6 +66,7 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_batch(model):
     batch = requests(Sampling())
     together = [completion.tokens for completion in generate(model, batch)]
     assert together == [generate(model, [request])[0].tokens for request in batch]
+    assert together == [completion.tokens for completion in generate(model, batch, share_prompts=False)]
     assert together[0] != together[2]
 
 

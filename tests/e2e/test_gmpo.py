@@ -1,18 +1,12 @@
 """The GMPO launcher, start to finish, on real verl, Ray and FSDP."""
 
 import json
-import subprocess
-import sys
 
 import pytest
-import torch
 import yaml
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from support.smoke import WITH_KL, assert_lag_reaches, assert_reward_rises, smoke
-from verl_ext.data.grading import numeric_reward
-
-ACCURACY = "val-core/colours/acc/mean@1"
+from support.weights import assert_export_scores_the_same
 
 
 @pytest.fixture(scope="module")
@@ -54,21 +48,7 @@ def test_another_run_on_the_same_folder_is_refused_and_changes_nothing(run, tiny
 
 
 def test_the_exported_model_scores_what_the_last_validation_scored(run, tiny, tmp_path):
-    subprocess.run(
-        [sys.executable, "-m", "verl_ext", "export", run.folder, "--out", tmp_path / "model"], check=True
-    )
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
-    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
-    scores = []
-    for row in map(json.loads, (tiny.task / "val.jsonl").read_text().splitlines()):
-        prompt = tokenizer.apply_chat_template(
-            row["prompt"], add_generation_prompt=True, return_tensors="pt"
-        )["input_ids"]
-        response = model.generate(prompt, max_new_tokens=4, do_sample=False)[0, prompt.shape[1] :]
-        scores.append(numeric_reward(tokenizer.decode(response), row["reward_model"]["ground_truth"])["acc"])
-    first, last = (run.records[place]["data"][ACCURACY] for place in (0, -1))
-    assert sum(scores) / len(scores) == pytest.approx(last)
-    assert last > first + 0.4
+    assert_export_scores_the_same(run, tiny, tmp_path / "model")
 
 
 def test_asynchronous_training_lags_by_one_version_and_no_more(run, tiny, tmp_path):

@@ -69,6 +69,19 @@ def test_more_steps_may_be_asked_for_but_other_settings_are_named(folder):
         check_resumable(folder, longer)
 
 
+def test_a_run_whose_checkpoints_are_gone_is_not_started_again(folder):
+    with pytest.raises(UsageError, match="would overwrite its metrics"):
+        check_resumable(RunFolder(folder.path, folder.path / "elsewhere"), config(folder.path))
+
+
+@pytest.mark.parametrize("setting", [{"val_only": True}, {"resume_from_path": "global_step_1"}])
+def test_a_folder_with_a_run_cannot_be_pointed_at_a_checkpoint(folder, setting):
+    changed = config(folder.path)
+    changed["trainer"] |= setting
+    with pytest.raises(UsageError, match="goes on from its own last checkpoint"):
+        check_resumable(folder, changed)
+
+
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [

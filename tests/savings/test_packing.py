@@ -33,7 +33,9 @@ ROWS = [
 @pytest.mark.parametrize(
     ("share", "attention"), [(True, PACKED_ATTENTION), (False, PACKED_ATTENTION), (False, "sdpa")]
 )
-@pytest.mark.parametrize("rows", [ROWS, ROWS[1:2]], ids=["ragged", "one token"])
+@pytest.mark.parametrize(
+    "rows", [ROWS, ROWS[1:2], [*ROWS, ([5] * 140, [6, 7] * 70)]], ids=["ragged", "one token", "one long row"]
+)
 def test_packed_log_probabilities_and_gradient(model_type, share, attention, rows):
     """With the model's own attention, rows are told apart by their positions alone, as flash-attn does."""
     torch.manual_seed(0)

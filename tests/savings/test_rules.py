@@ -25,6 +25,8 @@ def configured(*overrides, algorithm="gmpo"):
         (["algorithm.use_kl_in_reward=true"], {}, {OLD, ZERO}),
         (["algorithm.rollout_correction.rollout_is=token"], {}, {OLD}),
         ([f"{ACTOR}.policy_loss.loss_mode=kl_cov"], {}, {OLD, ZERO}),
+        ([f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size=2"], {}, {ZERO, SHARED, LOGITS}),
+        (["actor_rollout_ref.model.target_modules=[q_proj,lm_head]"], {}, {SHARED, LOGITS}),
         (["hardware=gpu", "backend=megatron"], {}, {ZERO, SHARED, LOGITS}),
         ([], {"attention_dropout": 0.1}, {OLD, ZERO, SHARED, LOGITS}),
         ([], {"model_type": "gemma2"}, {SHARED, LOGITS}),
@@ -37,6 +39,13 @@ def test_what_is_ruled_out(overrides, model, off):
         configured(*overrides), AutoConfig.for_model(**({"model_type": "llama"} | model))
     )
     assert {name for name, on in asdict(savings).items() if not on} == reasons.keys() == off
+
+
+def test_sharing_builds_on_response_logits():
+    savings, reasons = allowed_savings(
+        configured(f"verl_ext.savings.{LOGITS}=false"), AutoConfig.for_model("llama")
+    )
+    assert (savings, list(reasons)) == (Savings(True, True, False, False), [SHARED])
 
 
 def test_a_switch_that_is_off_needs_no_reason():

@@ -3,7 +3,10 @@
 import pytest
 
 from support.smoke import ACTOR, assert_lag_reaches, assert_sampler_follows_actor
-from support.weights import final_weights, initial_weights
+from support.weights import assert_export_scores_the_same, final_weights, initial_weights
+
+# Without the correction, the first update of each rollout skips its old-policy pass.
+UNCORRECTED = "algorithm.rollout_correction.rollout_is=null"
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "dr_grpo", "gspo", "luspo", "sapo", "vespo"])
@@ -21,8 +24,18 @@ def test_fsdp1(tiny, tmp_path):
 
 def test_a_lag_of_2_holds_across_a_resume(tiny, tmp_path):
     for steps in (4, 7):
-        run = tiny.launch(
-            "gmpo", tmp_path / "run", f"{ACTOR}.optim.lr=1e-3", steps=steps, MODE="async", MAX_LAG="2"
-        ).ok()
+        run = tiny.launch("gmpo", tmp_path / "run", UNCORRECTED, steps=steps, MODE="async", MAX_LAG="2").ok()
         assert run.steps == list(range(steps + 1))
         assert_lag_reaches(run, 2)
+
+
+def test_lora_trains_and_exports_with_its_adapter_folded_in(tiny, tmp_path):
+    lora = (
+        "actor_rollout_ref.model.lora_rank=8",
+        "actor_rollout_ref.model.lora.merge=true",
+        f"{ACTOR}.optim.lr=5e-3",
+    )
+    run = tiny.launch("gmpo", tmp_path / "run", *lora, steps=10).ok()
+    # verl sends merged weights in bfloat16.
+    assert_sampler_follows_actor(run, tolerance=0.02)
+    assert_export_scores_the_same(run, tiny, tmp_path / "model")

@@ -36,14 +36,17 @@ class Completion:
 
 
 @torch.inference_mode()
-def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
+def generate(model: Any, requests: Sequence[Request], share_prompts: bool = True) -> list[Completion]:
     """Complete requests that share their `sampling`. Each draws from its own seed."""
     sampling = requests[0].sampling
     completions = [Completion() for _ in requests]
     draws = [
         torch.rand(r.max_tokens, generator=torch.Generator().manual_seed(r.seed)).tolist() for r in requests
     ]
-    logits, cache, mask = _prefill(model, [request.prompt for request in requests])
+    prompts = [request.prompt for request in requests]
+    logits, cache, mask = (
+        _prefill_shared(model, prompts) if share_prompts else _prefill(model, prompts, None, 0)
+    )
     running = list(range(len(requests)))
     for step in range(max(request.max_tokens for request in requests)):
         tokens, log_probs = _choose(logits, sampling, torch.tensor([draws[row][step] for row in running]))
@@ -66,21 +69,27 @@ def generate(model: Any, requests: Sequence[Request]) -> list[Completion]:
     return completions
 
 
-def _prefill(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Any, Tensor]:
+def _prefill_shared(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Any, Tensor]:
     """Run what all prompts begin with once, then the rest of each distinct one, and copy the caches out."""
     places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-    shared = _shared_start(model, list(places))
-    cache, mask = None, torch.ones(len(places), shared, dtype=torch.long)
+    cache, shared = None, _shared_start(model, list(places))
     if shared:
-        _, cache, _ = _advance(model, torch.tensor([prompts[0][:shared]]), mask[:1], None, mask[:1, :0])
+        cache = _prefill(model, [prompts[0][:shared]], None, 0)[1]
         cache.reorder_cache(torch.zeros(len(places), dtype=torch.long))
-    width = max(map(len, places))
-    tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt[shared:] for prompt in places])
-    present = torch.tensor([[0] * (width - len(prompt)) + [1] * (len(prompt) - shared) for prompt in places])
-    logits, cache, mask = _advance(model, tokens, present, cache, mask)
+    logits, cache, mask = _prefill(model, list(places), cache, shared)
     rows = torch.tensor([places[prompt] for prompt in prompts])
     cache.reorder_cache(rows)
     return logits[rows], cache, mask[rows]
+
+
+def _prefill(
+    model: Any, prompts: Sequence[tuple[int, ...]], cache: Any, cached: int
+) -> tuple[Tensor, Any, Tensor]:
+    """Run each prompt past its first `cached` tokens, padded on the left."""
+    width = max(map(len, prompts))
+    tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt[cached:] for prompt in prompts])
+    present = torch.tensor([[0] * (width - len(prompt)) + [1] * (len(prompt) - cached) for prompt in prompts])
+    return _advance(model, tokens, present, cache, present.new_ones(len(prompts), cached))
 
 
 def _shared_start(model: Any, prompts: Sequence[tuple[int, ...]]) -> int:

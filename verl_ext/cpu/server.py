@@ -133,7 +133,8 @@ class CpuServer:
             alike = list(group)
             for start in range(0, len(alike), size):
                 chunk = alike[start : start + size]
-                completions.update(zip(chunk, generate(self._model, chunk), strict=True))
+                answers = generate(self._model, chunk, self._config.enable_prefix_caching)
+                completions.update(zip(chunk, answers, strict=True))
         return completions
 
     def _load(self, bucket: Bucket) -> None:

@@ -54,6 +54,9 @@ def derive_sizes(config: DictConfig, named: Collection[str]) -> None:
             "trainer.v1.separate_async.parameter_sync_step": config.data.train_batch_size
             // config.actor_rollout_ref.actor.ppo_mini_batch_size,
         }
+        if config.trainer.device == "cpu":
+            # verl can swap the old policy in only while the weights are sharded.
+            derived[f"{ACTOR}.fsdp_config.reshard_after_forward"] = True
         if rollout.name == "cpu":
             derived["actor_rollout_ref.rollout.checkpoint_engine.backend"] = "object_store"
             derived["actor_rollout_ref.rollout.checkpoint_engine.custom_backend_module"] = (
@@ -72,6 +75,16 @@ def is_async(config: DictConfig) -> bool:
 
 def training_ranks(config: DictConfig) -> int:
     return config.trainer.nnodes * config.trainer.n_gpus_per_node
+
+
+def sequence_parallel_size(config: DictConfig) -> int:
+    """FSDP's, which verl takes from either of two keys, on the actor or the reference policy."""
+    keys = (
+        f"{role}.{place}ulysses_sequence_parallel_size"
+        for role in ("actor", "ref")
+        for place in ("", "fsdp_config.")
+    )
+    return max(OmegaConf.select(config.actor_rollout_ref, key, default=1) for key in keys)
 
 
 def rollout_ranks(config: DictConfig) -> int:

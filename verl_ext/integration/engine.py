@@ -1,7 +1,7 @@
 """verl's FSDP engine, less the work that cannot change the gradient."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -55,7 +55,9 @@ class SavingEngine(Mixin):
         rows = list(range(len(data)))
         if savings.zero_advantage_rows and not forward_only:
             rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
-        batches = _micro_batches(data, rows, savings.shared_prompt)
+        flash = "flash" in self._own_attention
+        share = savings.shared_prompt and (not flash or _repeated_share(data) >= _WORTH_LEAVING_FLASH)
+        batches = _micro_batches(data, rows, share)
         window_tokens = self._over_ranks(data["loss_mask"].sum(), dist.ReduceOp.SUM)
         passes = self._over_ranks(torch.tensor(len(batches)), dist.ReduceOp.MAX)
         if loss_function is not None:
@@ -68,7 +70,7 @@ class SavingEngine(Mixin):
             tu.assign_non_tensor(
                 micro_batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=len(micro_batch)
             )
-            with self._packed(micro_batch, savings):
+            with self._packed(micro_batch, share) if share or savings.response_logits else nullcontext():
                 outputs.append(super().forward_backward_batch(micro_batch, loss_function, forward_only))
         return _merged(outputs, batches)
 
@@ -105,17 +107,11 @@ class SavingEngine(Mixin):
         }
 
     @contextmanager
-    def _packed(self, batch: TensorDict, savings: Any) -> Iterator[None]:
+    def _packed(self, batch: TensorDict, share: bool) -> Iterator[None]:
         """Holds through the backward pass too, in which gradient checkpointing runs the layers again."""
-        if not (savings.shared_prompt or savings.response_logits):
-            yield
-            return
-        prompts, responses = batch["prompts"].unbind(), batch["responses"].unbind()
-        packing = Packing(prompts, responses, savings.shared_prompt, get_device_id())
-        saved = 1 - packing.input_ids.numel() / len(batch["input_ids"].values())
-        if "flash" in self._own_attention and saved < _WORTH_LEAVING_FLASH:
-            packing = Packing(prompts, responses, False, get_device_id())
-        else:
+        packing = Packing(batch["prompts"].unbind(), batch["responses"].unbind(), share, get_device_id())
+        # Without sharing the row is laid out as verl packs it, and flash-attn reads it by its positions.
+        if share or "flash" not in self._own_attention:
             self._hf_config._attn_implementation = PACKED_ATTENTION
         temperature, entropy = tu.get(batch, "temperature"), bool(tu.get(batch, "calculate_entropy"))
         # In the head's own forward pass, because only there has FSDP gathered its weight.
@@ -133,6 +129,12 @@ class SavingEngine(Mixin):
         value = value.to(get_device_id())
         dist.all_reduce(value, operation, self.get_data_parallel_group())
         return int(value)
+
+
+def _repeated_share(data: TensorDict) -> float:
+    """The share of the tokens that repeat another row's prompt."""
+    distinct = {tuple(prompt.tolist()) for prompt in data["prompts"].unbind()}
+    return (len(data["prompts"].values()) - sum(map(len, distinct))) / len(data["input_ids"].values())
 
 
 def _micro_batches(data: TensorDict, rows: list[int], share: bool) -> list[list[int]]:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 from verl.model_merger.output_validation import validate_hf_model_output
@@ -32,11 +33,27 @@ def merge_checkpoint(checkpoint: Path, target: Path, config: Mapping[str, Any]) 
 
     if config["actor_rollout_ref"]["actor"]["strategy"] != "megatron":
         FSDPModelMerger(merger_config("fsdp", checkpoint / "huggingface")).merge_and_save()
+        _fold_in_adapter(target, model["trust_remote_code"])
     elif (weights := _saved_by_bridge(checkpoint)) is not None:
         _copy_model(weights, target)
     else:
         # Such a checkpoint holds neither the model's config nor its tokenizer.
         _merge_megatron_shards(merger_config("megatron", model["path"]))
+
+
+def _fold_in_adapter(folder: Path, trust_remote_code: bool) -> None:
+    """The merger saves a LoRA run as the untrained model, with the adapter in a folder beside its weights."""
+    adapter = folder / "lora_adapter"
+    if not adapter.is_dir():
+        return
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=trust_remote_code
+    )
+    PeftModel.from_pretrained(base, adapter).merge_and_unload().bfloat16().save_pretrained(folder)
+    shutil.rmtree(adapter)
 
 
 def _saved_by_bridge(checkpoint: Path) -> Path | None:

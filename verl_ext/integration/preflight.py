@@ -12,7 +12,13 @@ from verl.utils.import_utils import import_external_libs, load_extern_object
 from verl.utils.tracking import Tracking
 
 from verl_ext.errors import UsageError, root_cause, unknown_name
-from verl_ext.integration.compose import derive_sizes, is_async, rollout_ranks, training_ranks
+from verl_ext.integration.compose import (
+    derive_sizes,
+    is_async,
+    rollout_ranks,
+    sequence_parallel_size,
+    training_ranks,
+)
 from verl_ext.integration.selection import ACTOR, check_objective, describe_loss, selected_objective
 from verl_ext.window import AGGREGATIONS
 
@@ -107,7 +113,7 @@ def _check_names(config: DictConfig) -> None:
 def _model_parallel(config: DictConfig) -> tuple[str, int]:
     actor = config.actor_rollout_ref.actor
     if actor.strategy != "megatron":
-        return f"{ACTOR}.ulysses_sequence_parallel_size", actor.get("ulysses_sequence_parallel_size", 1)
+        return f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size", sequence_parallel_size(config)
     sizes = actor.megatron
     product = (
         sizes.tensor_model_parallel_size * sizes.pipeline_model_parallel_size * sizes.context_parallel_size
@@ -175,7 +181,18 @@ def _check_combinations(config: DictConfig) -> None:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     on_cpu = config.trainer.device == "cpu"
     megatron, steps = actor.strategy == "megatron", config.trainer.total_training_steps
+    overlong = OmegaConf.select(config, "reward.reward_kwargs.overlong_buffer_cfg") or {}
+    variables = config.ray_kwargs.ray_init.runtime_env.env_vars
+    not_text = next((name for name, value in variables.items() if not isinstance(value, str)), None)
     refusals = (
+        (
+            overlong.get("enable") and not 0 < overlong["len"] <= config.data.max_response_length,
+            "verl_ext.overlong_buffer must be from 1 to data.max_response_length. DAPO uses a fifth of it.",
+        ),
+        (
+            not_text,
+            f"ray_kwargs.ray_init.runtime_env.env_vars.{not_text} must be text. Quote it twice: \"'1'\".",
+        ),
         (
             megatron and steps is not None and (actor.optim.lr_warmup_steps or 0) >= steps,
             f"Megatron needs {ACTOR}.optim.lr_warmup_steps below trainer.total_training_steps. Lower it.",

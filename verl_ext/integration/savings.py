@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_ext.integration.compose import sequence_parallel_size
 from verl_ext.integration.estimator import ESTIMATOR_NAMES
 from verl_ext.integration.policy_loss import settings_of
 from verl_ext.integration.selection import selected_objective
@@ -45,14 +46,20 @@ def allowed_savings(config: DictConfig, model: Any) -> tuple[Savings, dict[str, 
     return Savings(*(bool(asked.get(f.name)) and f.name not in reasons for f in fields(Savings))), reasons
 
 
+def reads_old_policy(config: DictConfig) -> bool:
+    objective = selected_objective(config)
+    return objective is None or objective.needs_old_policy(
+        settings_of(objective, config.actor_rollout_ref.actor)
+    )
+
+
 def old_policy_sources(
     config: DictConfig, savings: Savings, rows: int, window: int, first: bool
 ) -> list[OldPolicy]:
     """For rows in window order. `first` says that their first window is the first update of the rollout."""
     if not savings.old_policy_pass:
         return [OldPolicy.COMPUTED] * rows
-    actor, objective = config.actor_rollout_ref.actor, selected_objective(config)
-    used = objective is None or objective.needs_old_policy(settings_of(objective, actor))
+    actor, used = config.actor_rollout_ref.actor, reads_old_policy(config)
     # With more epochs, or shuffled, the first window's rows also meet a policy that has moved.
     unmoved = window if first and actor.ppo_epochs == 1 and (rows == window or not actor.shuffle) else 0
     return [OldPolicy.CURRENT] * unmoved + [OldPolicy.COMPUTED if used else OldPolicy.UNUSED] * (
@@ -106,9 +113,14 @@ def _obstacles(config: DictConfig, model: Any) -> Iterator[tuple[str, Any, str]]
         yield name, getattr(model, "output_router_logits", False), "the router's loss needs every token"
         yield (
             name,
-            actor.get("ulysses_sequence_parallel_size", 1) > 1,
+            sequence_parallel_size(config) > 1,
             "sequence parallelism splits the tokens itself",
         )
+    yield (
+        "shared_prompt",
+        not config.verl_ext.savings.response_logits,
+        "in training it builds on response_logits",
+    )
     windowed = getattr(model, "sliding_window", None) and getattr(model, "use_sliding_window", True)
     for name in ("shared_prompt", "response_logits"):
         yield (
@@ -119,4 +131,9 @@ def _obstacles(config: DictConfig, model: Any) -> Iterator[tuple[str, Any, str]]
         yield name, windowed, "the model attends in a sliding window"
         yield name, settings.use_fused_kernels, "use_fused_kernels replaces the model's forward pass"
         yield name, actor.calculate_sum_pi_squared, "calculate_sum_pi_squared needs the full logits"
-        yield name, actor.get("pad_to_length"), "pad_to_length asks for padding"
+        yield name, OmegaConf.select(actor, "fsdp_config.pad_to_length"), "pad_to_length asks for padding"
+        yield (
+            name,
+            settings.lora_adapter_path or "lm_head" in str(settings.target_modules),
+            "an adapter may sit on the head",
+        )

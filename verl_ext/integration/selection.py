@@ -12,7 +12,7 @@ from verl_ext.diagnostics import Thresholds
 from verl_ext.errors import UsageError
 from verl_ext.integration.estimator import ESTIMATOR_NAMES
 from verl_ext.integration.loss_config import STOCK_KEYS, OpenPolicyLossConfig
-from verl_ext.integration.policy_loss import ACTOR_SETTINGS, PolicyLoss, settings_of
+from verl_ext.integration.policy_loss import ACTOR_SETTINGS, PolicyLoss, settings_of, thresholds_of
 from verl_ext.objectives import Objective
 from verl_ext.overrides import by_key
 from verl_ext.user_code import load_module
@@ -90,7 +90,10 @@ def describe_loss(config: DictConfig) -> str:
 
 def describe_settings(objective: Objective, settings: dict[str, object]) -> str | None:
     if objective.describe is not None:
-        return objective.describe(**settings)
+        try:
+            return objective.describe(**settings)
+        except ValueError as error:
+            raise UsageError(f"{objective.name}: {error}") from error
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
@@ -108,6 +111,7 @@ def check_objective(objective: Objective, config: DictConfig, named: Collection[
             f"With algorithm.rollout_correction.bypass_mode, verl's legacy trainer replaces {objective.name} "
             "by a loss of its own. Set trainer.use_v1=true, or turn bypass_mode off."
         )
+    thresholds_of(actor)
     settings = settings_of(objective, actor)
     if (
         bypass or settings.get("weight_hook") == "sampler"
@@ -128,7 +132,7 @@ def _warnings(
     far = [
         name
         for name in settings.keys() & set(ACTOR_SETTINGS)
-        if not paper[name] / _FAR <= settings[name] <= paper[name] * _FAR
+        if paper[name] is not None and not paper[name] / _FAR <= settings[name] <= paper[name] * _FAR
     ]
     if objective.name == "cispo" and settings["clip_ratio_low"] == 0:
         yield "clip_ratio_low=0 puts CISPO's floor at 1, not at 0. For no floor, set clip_ratio_low=1."

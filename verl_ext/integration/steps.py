@@ -11,7 +11,13 @@ from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
 from verl_ext.integration import Mixin
 from verl_ext.integration.estimator import estimate_group_advantages
-from verl_ext.integration.savings import OldPolicy, allowed_savings, old_policy_sources, rows_to_score
+from verl_ext.integration.savings import (
+    OldPolicy,
+    allowed_savings,
+    old_policy_sources,
+    reads_old_policy,
+    rows_to_score,
+)
 from verl_ext.savings.schedule import deal_windows
 
 
@@ -83,7 +89,9 @@ class SavingSteps(Mixin):
         return batch
 
     def _update_actor(self, batch: KVBatchMeta, metrics: dict[str, Any]) -> KVBatchMeta:
-        batch.extra_info["without_old_policy"] = OldPolicy.UNUSED in self._sources.values()
+        several_updates = self.parameter_sync_step > 1 or OldPolicy.UNUSED in self._sources.values()
+        skipped = self._savings.old_policy_pass and not reads_old_policy(self.config)
+        batch.extra_info["without_old_policy"] = skipped and several_updates
         return super()._update_actor(self._with_savings(batch), metrics)
 
     def _rows_to_train(self, batch: KVBatchMeta) -> list[bool]:

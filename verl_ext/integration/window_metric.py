@@ -60,7 +60,7 @@ class WindowMetric(Metric):
         return vars(self) | {"values": _floats(self.values), "counts": _floats(self.counts)}
 
     def _with(self, value: Tensor | float, count: Tensor | int) -> "WindowMetric":
-        self.values.append(value.detach() if isinstance(value, Tensor) else value)
+        self.values.append(value.detach().clone() if isinstance(value, Tensor) else value)
         self.counts.append(count)
         return self
 

@@ -23,8 +23,14 @@ def export(run: Path, out: Path | None, step: int | None) -> Path:
     target = (out or run / "export" / f"step_{step}").resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} already exists. Remove it, or choose another with --out.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch, captured_chatter():
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write to {target.parent}: {error.strerror}. Choose another --out."
+        ) from None
+    with temporary as scratch, captured_chatter():
         from verl_ext.integration.export import merge_checkpoint
 
         draft = Path(scratch) / "model"

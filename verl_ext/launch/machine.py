@@ -15,7 +15,7 @@ _PACKAGES = {
     "INFER_BACKEND=vllm": ("vllm", "pip install '.[vllm]'"),
     "INFER_BACKEND=sglang": ("sglang", "pip install sglang==0.5.12, then pip install . transformers==5.9.0"),
     "TRAIN_BACKEND=megatron": ("megatron.core", "pip install '.[megatron]'"),
-    "MODE=async": ("cupy", "pip install 'verl[cupy-cu130]'"),
+    "MODE=async": ("cupy", "pip install '.[async]'"),
 }
 
 

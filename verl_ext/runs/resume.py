@@ -1,12 +1,13 @@
 """Whether a config may go on from the run that a folder holds."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from verl_ext.errors import UsageError
 from verl_ext.overrides import flatten
-from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.folder import SAVED, RunFolder
 
 # How long, where and in what portions a run trains, and what it logs. Any other change makes another run.
 _FREE_TO_CHANGE = re.compile(
@@ -14,7 +15,7 @@ _FREE_TO_CHANGE = re.compile(
     ^(format_version|versions|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
     | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_)
     | ^trainer\.\w+_(dir|to_keep)$
-    | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_eager)
+    | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_|enable_prefix)
     | \.profiler\.
     | (micro_batch_size\w*|use_dynamic_bsz|max_token_len_per_gpu|num_workers|offload|checkpointing|dtype)$
     """,
@@ -25,7 +26,7 @@ _SHOWN = 8
 
 def check_resumable(folder: RunFolder, config: Mapping[str, Any]) -> None:
     saved = folder.read_config()
-    trained = any(step > 0 for step in folder.read_metrics())
+    metrics = folder.read_metrics()
     if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
         raise UsageError(
             f"{folder.checkpoints} holds checkpoints, but {folder.metrics_file} is missing. "
@@ -36,13 +37,26 @@ def check_resumable(folder: RunFolder, config: Mapping[str, Any]) -> None:
         raise UsageError(
             f"{folder.path} holds a metrics.jsonl that is not from a verl_ext run. Set another RUN_DIR."
         )
-    if saved is None or not trained:
+    if saved is None or not any(step > 0 for step in metrics):
         return
     if config["trainer"]["resume_mode"] == "disable":
         raise UsageError(
             f"trainer.resume_mode=disable would overwrite the run in {folder.path}. Set another RUN_DIR."
         )
     before, now = flatten(saved), flatten(config)
+    if now.get("trainer.val_only") or now.get("trainer.resume_from_path") != before.get(
+        "trainer.resume_from_path"
+    ):
+        raise UsageError(
+            f"{folder.path} goes on from its own last checkpoint. To validate one, or start from another, "
+            "set another RUN_DIR and trainer.resume_mode=resume_path trainer.resume_from_path=CHECKPOINT."
+        )
+    ended = max(metrics) >= (before.get("trainer.total_training_steps") or math.inf)
+    if not folder.whole_checkpoints() and (ended or any(SAVED in data for data in metrics.values())):
+        raise UsageError(
+            f"{folder.path} holds {max(metrics)} steps, and {folder.checkpoints} has no checkpoint of them. "
+            "Starting again would overwrite its metrics. Put the checkpoint back, or set another RUN_DIR."
+        )
     changed = [
         key for key in before | now if before.get(key) != now.get(key) and not _FREE_TO_CHANGE.search(key)
     ]

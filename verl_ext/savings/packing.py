@@ -1,12 +1,18 @@
 """A micro-batch as one row of tokens, without padding, with a prompt once for all its responses."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+
+# The places of the queries and of the keys, each (rows, length), and the mask. Without one it is causal.
+_Block = tuple[Tensor, Tensor, Tensor | None]
+# Up to this length, padding costs less than another call.
+_SHORT = 128
 
 
 class Packing:
@@ -48,20 +54,31 @@ class Packing:
         ).to(device)
         """For each label, the place whose output predicts it."""
 
-        prompt_places = pad_sequence(prompt_spans, batch_first=True, padding_value=-1)
-        response_places = pad_sequence(
-            [response_spans[row] for row in rows], batch_first=True, padding_value=-1
-        )
-        seen = torch.cat([prompt_places[[group_of[row] for row in rows]], response_places], dim=1)
-        causal = torch.ones(response_places.shape[1], seen.shape[1], dtype=torch.bool).tril(
-            prompt_places.shape[1]
-        )
-        padded = torch.cat([prompt_places.flatten(), response_places.flatten()])
-        self._prompts = prompt_places.clamp(min=0).to(device)
-        self._responses = response_places.clamp(min=0).to(device)
-        self._seen = seen.clamp(min=0).to(device)
-        self._visible = (causal & (seen >= 0)[:, None, None]).to(device)
-        self._unpad = padded.argsort()[-size:].to(device)
+        self._prompt_spans = prompt_spans
+        self._response_spans = [(prompt_spans[group_of[row]], response_spans[row]) for row in rows]
+
+    @cached_property
+    def _blocks(self) -> tuple[list[_Block], Tensor]:
+        """The padded blocks that attention runs on, and where each token stands among their outputs."""
+        blocks: list[_Block] = []
+        for alike in _by_length(self._prompt_spans):
+            places = _padded([self._prompt_spans[n] for n in alike])
+            blocks.append((places, places, None))
+        for alike in _by_length([response for _, response in self._response_spans]):
+            prompts, responses = map(_padded, zip(*(self._response_spans[n] for n in alike), strict=True))
+            seen = torch.cat([prompts, responses], dim=1)
+            causal = torch.ones(responses.shape[1], seen.shape[1], dtype=torch.bool).tril(prompts.shape[1])
+            blocks.append((responses, seen, causal & (seen >= 0)[:, None, None]))
+        device = self.input_ids.device
+        unpad = torch.cat([asking.flatten() for asking, _, _ in blocks]).argsort()[-self.input_ids.numel() :]
+        return [
+            (
+                asking.clamp(min=0).to(device),
+                asked.clamp(min=0).to(device),
+                None if mask is None else mask.to(device),
+            )
+            for asking, asked, mask in blocks
+        ], unpad.to(device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Attention in which a response sees its prompt and itself.
@@ -73,7 +90,7 @@ class Packing:
         dtype = result_type if value.is_cuda else torch.promote_types(result_type, torch.float32)
         query, key, value = (x[0].transpose(0, 1).to(dtype) for x in (query, key, value))
 
-        def block(asking: Tensor, asked: Tensor, **masking: Any) -> Tensor:
+        def block(asking: Tensor, asked: Tensor, mask: Tensor | None) -> Tensor:
             q, k, v = (
                 x.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
                 for x, places in ((query, asking), (key, asked), (value, asked))
@@ -83,10 +100,24 @@ class Packing:
                 # With grouped heads and a mask, CUDA falls back to the kernel that holds every score.
                 k, v, grouped = *(x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v)), False
             with torch.autocast(q.device.type, enabled=False):
-                output = F.scaled_dot_product_attention(q, k, v, enable_gqa=grouped, **masking, **options)
+                output = F.scaled_dot_product_attention(
+                    q, k, v, mask, is_causal=mask is None, enable_gqa=grouped, **options
+                )
             return output.transpose(1, 2).flatten(0, 1)
 
-        blocks = [block(self._prompts, self._prompts, is_causal=True)]
-        if self._responses.shape[1]:
-            blocks.append(block(self._responses, self._seen, attn_mask=self._visible))
-        return torch.cat(blocks).index_select(0, self._unpad)[None].to(result_type)
+        blocks, unpad = self._blocks
+        return torch.cat([block(*parts) for parts in blocks]).index_select(0, unpad)[None].to(result_type)
+
+
+def _by_length(spans: Sequence[Tensor]) -> list[list[int]]:
+    """The spans that are not empty, in buckets within which padding at most doubles a length."""
+    buckets: list[list[int]] = []
+    for n in sorted((n for n, span in enumerate(spans) if len(span)), key=lambda n: -len(spans[n])):
+        if not buckets or len(spans[buckets[-1][0]]) > max(2 * len(spans[n]), _SHORT):
+            buckets.append([])
+        buckets[-1].append(n)
+    return buckets
+
+
+def _padded(spans: Sequence[Tensor]) -> Tensor:
+    return pad_sequence(list(spans), batch_first=True, padding_value=-1)

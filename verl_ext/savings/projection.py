@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_CHUNK_TOKENS = 256
+# At the launchers' token budgets that is at most 4 chunks, and so 4 roundings of the weight's gradient.
+_CHUNK_TOKENS = {"cpu": 256, "other": 2048}
 
 
 def token_log_probs(
@@ -24,8 +25,9 @@ def _log_softmax(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.div_(temperature)).log_softmax(-1)
 
 
-def _chunks(tokens: int) -> list[slice]:
-    return [slice(start, start + _CHUNK_TOKENS) for start in range(0, tokens, _CHUNK_TOKENS)]
+def _chunks(labels: Tensor) -> list[slice]:
+    size = _CHUNK_TOKENS["cpu" if labels.is_cpu else "other"]
+    return [slice(start, start + size) for start in range(0, len(labels), size)]
 
 
 class _Projection(torch.autograd.Function):
@@ -34,7 +36,7 @@ class _Projection(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float, entropy: bool
     ) -> Tensor:
         result = torch.zeros(2, len(labels), dtype=torch.float32, device=hidden.device)
-        for chunk in _chunks(len(labels)):
+        for chunk in _chunks(labels):
             log_probs = _log_softmax(hidden[chunk], weight, temperature)
             result[0, chunk] = log_probs.gather(-1, labels[chunk, None])[:, 0]
             if entropy:
@@ -49,7 +51,7 @@ class _Projection(torch.autograd.Function):
         by_log_prob, by_entropy = (upstream / ctx.temperature)[..., None]
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
-        for chunk in _chunks(len(labels)):
+        for chunk in _chunks(labels):
             log_probs = _log_softmax(hidden[chunk], weight, ctx.temperature)
             # dℓ/dz = onehot − p, and dH/dz = −p·(log p + H)
             factor = -by_log_prob[chunk]

@@ -1,5 +1,5 @@
 # @package _global_
-# VESPO, as in TRL. Its settings are the defaults of the objective.
+# VESPO, as in TRL. (k, lambda) keep their defaults: (2, 3) where A >= 0, else (3, 2).
 actor_rollout_ref:
   actor:
     policy_loss:
