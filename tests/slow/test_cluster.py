@@ -1,6 +1,6 @@
 """Launchers and verl's own script on a Ray cluster that they did not start."""
 
-import re
+import json
 import shlex
 import subprocess
 import sys
@@ -24,9 +24,9 @@ def cluster():
 def test_two_nodes_train_with_a_worker_on_each(tiny, tmp_path, cluster):
     run = tiny.launch("gmpo", tmp_path / "run", steps=3, NNODES="2", **cluster).ok()
     assert_sampler_follows_actor(run)
-    listing = [RAY, "list", "actors", "--format", "json", "--filter", "class_name=WorkerDict"]
-    workers = subprocess.check_output(listing, env=tiny.environment(tmp_path, **cluster), text=True)
-    assert len(set(re.findall(r'"node_id": "(\w+)"', workers))) == 2, workers
+    listing = [RAY, "list", "actors", "--format", "json"]
+    actors = json.loads(subprocess.check_output(listing, env=tiny.environment(tmp_path, **cluster)))
+    assert len({actor["node_id"] for actor in actors if "WorkerDict" in actor["class_name"]}) == 2
 
 
 def test_ray_job_submit_with_training_on_one_node_and_rollout_on_the_other(tiny, tmp_path, cluster):
