@@ -17,10 +17,17 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
 _POLL_SECONDS = 0.1
+# Earlier versions read a worker's job and token settings at import, so a copy would have the wrong ones.
+_FIRST_RAY = (2, 61)
+
+
+def can_fork_workers() -> bool:
+    return sys.platform == "linux" and tuple(map(int, version("ray").split(".")[:2])) >= _FIRST_RAY
 
 
 @contextmanager

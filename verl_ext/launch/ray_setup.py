@@ -61,9 +61,7 @@ def prepare_environment(launch: Launch) -> None:
         keep_freed_memory()
     if launch.cluster is None:
         os.environ.update(_LOCAL)
-        # Some versions of Ray turn tokens on only in ray.init, too late for a process that workers are forked
-        # from. And without a token given, Ray stores one in the user's home.
-        os.environ.setdefault("RAY_AUTH_MODE", "token")
+        # Where Ray asks for a token, it would otherwise store one in the user's home.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 

@@ -4,7 +4,6 @@ import copy
 import os
 import platform
 import signal
-import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -15,7 +14,7 @@ from omegaconf import DictConfig
 
 from verl_ext.errors import RunFailed
 from verl_ext.launch.failure import explain_failure
-from verl_ext.launch.fork_server import fork_server
+from verl_ext.launch.fork_server import can_fork_workers, fork_server
 from verl_ext.launch.machine import check_machine
 from verl_ext.launch.model import local_model
 from verl_ext.launch.native import shorten_spinning
@@ -51,7 +50,7 @@ def train(algorithm: str, arguments: Sequence[str], dry_run: bool) -> None:
         from verl_ext.integration.plain_command import plain_command
         from verl_ext.integration.plan import describe_plan
 
-        can_fork = launch.on_cpu and launch.cluster is None and sys.platform == "linux" and not dry_run
+        can_fork = launch.on_cpu and launch.cluster is None and can_fork_workers() and not dry_run
         worker_command = stack.enter_context(fork_server(import_worker_modules)) if can_fork else None
         config, warnings = checked_config(launch, gpus, dry_run)
         console = chatter.console
