@@ -136,6 +136,7 @@ def test_the_plain_command_composes_to_the_same_config(variables):
         (["task=sudoku"], {}, "gsm8k, largest"),
         ([], {"NGPUS_PER_NODE": "3"}, "data-parallel ranks = 3 must divide"),
         ([], {"NNODES": "two"}, "NNODES=two must be a whole number"),
+        ([], {"TRAIN_BACKEND": "fsdp"}, "TRAIN_BACKEND=fsdp needs GPUs"),
         ([], {"DEVICE": "tpu"}, "Choose from: cpu, gpu"),
         ([], {"MODEL_PATH": "./absent"}, "has no config.json"),
         ([], {"TRAIN_TP": "2"}, "Set TRAIN_BACKEND=megatron"),

@@ -17,11 +17,6 @@ def test_it_trains(tiny, tmp_path, algorithm):
     assert (final_weights(run) - initial_weights(tiny)).norm() > 0.5
 
 
-def test_fsdp1(tiny, tmp_path):
-    run = tiny.launch("grpo", tmp_path / "run", steps=2, TRAIN_BACKEND="fsdp", NGPUS_PER_NODE="2").ok()
-    assert_sampler_follows_actor(run)
-
-
 def test_a_lag_of_2_holds_across_a_resume(tiny, tmp_path):
     for steps in (4, 7):
         run = tiny.launch("gmpo", tmp_path / "run", UNCORRECTED, steps=steps, MODE="async", MAX_LAG="2").ok()

@@ -1,4 +1,4 @@
-"""verl's FSDP engine, registered for the CPU."""
+"""verl's FSDP2 engine, registered for the CPU."""
 
 import copy
 from typing import Any
@@ -9,7 +9,7 @@ from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl_ext.integration.engine import SavingEngine
 
 
-@EngineRegistry.register(model_type="language_model", backend=["fsdp", "fsdp2"], device="cpu")
+@EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
 class CpuEngine(SavingEngine, FSDPEngineWithLMHead):
     engine_config: Any
 

@@ -48,9 +48,9 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
     on_cpu = device == "cpu"
     backend, mode = group("TRAIN_BACKEND", "fsdp2"), group("MODE", "sync")
     engine = group("INFER_BACKEND", "cpu" if on_cpu else "vllm")
-    if on_cpu and backend == "megatron":
+    if on_cpu and backend != "fsdp2":
         raise UsageError(
-            "TRAIN_BACKEND=megatron needs GPUs. Use fsdp2, or plan for a cluster with DEVICE=gpu --dry-run."
+            f"TRAIN_BACKEND={backend} needs GPUs. Use fsdp2, or plan for a cluster with DEVICE=gpu --dry-run."
         )
     if not on_cpu and engine == "cpu":
         raise UsageError("INFER_BACKEND=cpu needs DEVICE=cpu. On GPUs, use vllm or sglang.")
