@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument(
         "--json", type=Path, help="write the speed-ups, and under `details` all else, to this file"
     )
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=(*PARTS, "data_files"), default=PARTS)
     parser.add_argument("--repeats", type=int, default=3, help="of each training-side measurement")
     parser.add_argument("--rounds", type=int, default=1, help="of the three whole-step runs, taken in turn")
     parser.add_argument("--steps", type=int, default=12, help="of each whole-step run")

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from measuring import default_job
 from verl_ext.cpu.sampler import Completion, Request, Sampling, generate
 from verl_ext.data.grading import numeric_reward
-from verl_ext.data.tasks import task_rows
+from verl_ext.data.tasks import gsm8k_problems, task_rows
 
 NAMES = ("default", "gsm8k", "worst_case")
 SHOTS = 3
@@ -69,9 +69,7 @@ def _default() -> list[Group]:
 
 def _gsm8k(source: str) -> list[Group]:
     """The first two problems with mixed rewards. Most others have no signal, and would cost us nothing."""
-    from datasets import load_dataset
-
-    problems = load_dataset(source, None if Path(source).is_dir() else "main", split="train")
+    problems = gsm8k_problems(source, "train")
     turns = (("user", "question"), ("assistant", "answer"))
     shots = [{"role": role, "content": problems[n][field]} for n in range(SHOTS) for role, field in turns]
 

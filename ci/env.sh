@@ -10,7 +10,7 @@ ensure_installed() {
     if ! (cd / && python -c "
 import importlib.metadata as m, importlib.util as u, sys
 m.version('verl-ext'), m.version('verl')
-sys.exit('dev' in sys.argv and not all(map(u.find_spec, ['pytest', 'xdist', 'hypothesis', 'ruff', 'mypy', 'importlinter'])))
+sys.exit('dev' in sys.argv and not all(map(u.find_spec, ['pytest', 'xdist', 'hypothesis', 'ruff', 'mypy', 'importlinter', 'selenium'])))
 " "$@") 2>/dev/null; then
         # vLLM and SGLang pin different versions of the same packages.
         if has_gpu && [[ "${INFER_BACKEND:-}" == sglang ]]; then

@@ -8,6 +8,12 @@ cd "$REPO"
 # Always this checkout's own environment: another may hold another copy of the package.
 use_venv "$REPO/.venv" dev
 
+# The report's page is tested in a browser. Where we may not install one, those tests say so and are skipped.
+if ! command -v chromedriver >/dev/null && [[ "$(id -u)" == 0 ]] && command -v apt-get >/dev/null; then
+    { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium chromium-driver; } >/dev/null ||
+        echo "warning: Chromium could not be installed." >&2
+fi
+
 ruff check .
 ruff format --check .
 mypy

@@ -13,6 +13,11 @@ def choices(group: str) -> list[str]:
     return sorted(path.stem for path in (CONFIG_DIR / group).glob("*.yaml"))
 
 
+def default_cpu_model() -> str:
+    settings = yaml.safe_load((CONFIG_DIR / "hardware" / "cpu.yaml").read_bytes())
+    return settings["actor_rollout_ref"]["model"]["path"]
+
+
 def describe_algorithms() -> str:
     """Each algorithm's opening comment and settings, straight from its file."""
     blocks = []

@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Input that the user can correct. The message names the cause and the remedy."""
 
 
+class WorkerDied(RuntimeError):
+    """One of the run's processes was killed, or crashed."""
+
+
 class RunFailed(Exception):
     """A run that began and did not finish. The traceback is in its log."""
 

@@ -37,6 +37,9 @@ def _load_file(path: Path) -> ModuleType:
         spec = util.spec_from_file_location(key, path)
         assert spec is not None
         assert spec.loader is not None
+        # So that it can import the files beside it, as when it is run as a script.
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))
         sys.modules[key] = module = util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)

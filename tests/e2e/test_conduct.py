@@ -1,13 +1,15 @@
 """How a run behaves on the user's machine: quiet, tidy, and plain about what went wrong."""
 
+import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 
 import psutil
 
-from support.smoke import ACTOR, REPO, TIMEOUT_SECONDS, Run
+from support.smoke import ACTOR, REPO, Run, run_command
 from verl_ext.overrides import literal
 
 GUARD = REPO / "tests" / "support" / "network_guard"
@@ -57,6 +59,7 @@ def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
             output += line
             if line.startswith("step 3/"):
                 break
+        second = run_command(command, folder, environment)
         started = launcher.children(recursive=True)
         listening = [
             (p.name(), c.laddr.ip)
@@ -65,13 +68,14 @@ def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
             if c.status == psutil.CONN_LISTEN
         ]
         launcher.send_signal(signal.SIGTERM)
-        run = Run(folder, launcher.wait(TIMEOUT_SECONDS), output + launcher.stdout.read())
+        run = Run(folder, launcher.wait(30), output + launcher.stdout.read())
         assert bystander.poll() is None
     finally:
         bystander.kill()
         if launcher.poll() is None:
             launcher.terminate()
 
+    assert (second.code, "Another run is using" in second.output) == (2, True), second.output
     assert run.code == 130, run.output
     assert "The same command goes on from step" in run.output
     assert "soft_clip, width=0.1" in run.output
@@ -88,11 +92,19 @@ def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
 
 
 def test_the_cause_of_a_failure_in_a_worker_reaches_the_terminal(tiny, tmp_path):
-    reward = tmp_path / "reward.py"
-    reward.write_text("def numeric_reward(**_):\n    raise KeyError('no such column')\n")
-    run = tiny.launch(
-        "gmpo", tmp_path / "run", f"reward.custom_reward_function.path={literal(str(reward))}", steps=1
-    )
+    model = shutil.copytree(tiny.model, tmp_path / "model")
+    (model / "model.safetensors").write_bytes(b"cut off")
+    run = tiny.launch("gmpo", tmp_path / "run", steps=1, MODEL_PATH=str(model))
     assert run.code == 1
-    assert "KeyError: 'no such column'" in run.output
+    assert "SafetensorError" in run.output
     assert len(run.output.splitlines()) < 16
+
+
+def test_a_model_too_large_for_the_machine_is_refused_before_the_start(tiny, tmp_path):
+    model = shutil.copytree(tiny.model, tmp_path / "model")
+    header = json.dumps({"weight": {"shape": [10**6, 10**6]}}).encode()
+    (model / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    run = tiny.launch("gmpo", tmp_path / "run", steps=1, MODEL_PATH=str(model))
+    assert run.code == 2
+    assert "has 1,000,000M parameters" in run.output
+    assert not run.folder.exists()

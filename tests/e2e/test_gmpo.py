@@ -25,7 +25,7 @@ def test_the_terminal_shows_plan_progress_and_result_and_no_chatter(run):
         "after",
     ):
         assert text in run.output
-    assert len(run.output.splitlines()) < 30
+    assert len(run.output.splitlines()) < 34
     assert "pid=" in (run.folder / "train.log").read_text()
 
 

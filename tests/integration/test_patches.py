@@ -19,6 +19,7 @@ PINNED = {
     "verl.workers.engine.fsdp.transformer_impl:FSDPEngine": "fdae2e041ce0",
     "verl.workers.engine.fsdp.transformer_impl:FSDPEngineWithLMHead": "85a766585844",
     "verl.workers.engine_workers:TrainingWorker": "33fd57b21ff9",
+    "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "d3fd8856c0dd",
 }
 
 
@@ -38,6 +39,16 @@ def test_verls_own_callers_get_the_patched_functions():
 
     for function in (engine_workers.ppo_loss, main_ppo.validate_config):
         assert function.__code__.co_filename.endswith("patches.py")
+
+
+def test_transfer_queue_finds_its_controller_only_through_what_we_patch():
+    from transfer_queue import interface
+
+    source = " ".join(inspect.getsource(interface).split())
+    assert source.count('namespace="transfer_queue"') == 2
+    assert 'ray.get_actor("TransferQueueController", namespace=' in source
+    assert "TransferQueueController.options(" in source
+    assert all(hasattr(held, "__wrapped__") for held in (interface.ray, interface.TransferQueueController))
 
 
 def test_the_cpu_rollout_resolves():

@@ -43,7 +43,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def check(*overrides, algorithm="gmpo", gpus=0, dry_run=True, **variables):
-    return checked_config(read_launch(algorithm, overrides, variables, gpus), gpus, dry_run)
+    return checked_config(read_launch(algorithm, overrides, variables, gpus), gpus, dry_run)[:2]
 
 
 def test_every_algorithm_has_a_launcher_a_page_and_a_line_in_the_list():
@@ -133,7 +133,7 @@ def test_the_plain_command_composes_to_the_same_config(variables):
         ([f"+{ACTOR}.policy_loss.low_prob_threshold=0"], {}, "must be a number above 0"),
         (["+ray_kwargs.ray_init.runtime_env.env_vars.X=1"], {}, "env_vars.X must be text"),
         (["algorithm=dapo", "verl_ext.overlong_buffer=99"], {}, "overlong_buffer must be from 1"),
-        (["task=sudoku"], {}, "gsm8k, largest"),
+        (["task=sudoku"], {}, "file_long, gsm8k, largest"),
         ([], {"NGPUS_PER_NODE": "3"}, "data-parallel ranks = 3 must divide"),
         ([], {"NNODES": "two"}, "NNODES=two must be a whole number"),
         ([], {"TRAIN_BACKEND": "fsdp"}, "TRAIN_BACKEND=fsdp needs GPUs"),

@@ -45,6 +45,11 @@ def test_pruning_keeps_the_last_whole_checkpoint(folder):
     assert folder.whole_checkpoints() == [2]
 
 
+def test_only_the_checkpoint_of_the_step_under_way_is_dropped(folder):
+    folder.drop_unfinished_checkpoint()
+    assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["global_step_1", "global_step_2"]
+
+
 def test_a_moved_run_finds_its_checkpoints(folder, tmp_path):
     assert RunFolder.open(folder.path.rename(tmp_path / "moved")).whole_checkpoints() == [1, 2]
 

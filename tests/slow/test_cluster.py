@@ -10,6 +10,7 @@ import pytest
 
 from support.cluster import two_nodes
 from support.smoke import ACTOR, assert_lag_reaches, assert_sampler_follows_actor, run_command
+from support.studies import tiny_study
 
 RAY = str(Path(sys.executable).with_name("ray"))
 
@@ -65,3 +66,13 @@ def test_verls_own_script_trains_reinforce_from_the_estimator_alone(tiny, tmp_pa
     # Ratios went past 1.2, where verl's default loss would have clipped.
     assert max(run.series("actor/grpo_would_clip_frac")) > 0 == max(run.series("actor/pg_clipfrac"))
     assert max(run.series("actor/gen_kl_error")) < 1e-8
+
+
+def test_a_study_hands_its_arms_to_the_job_server_and_they_do_not_mix(tiny, tmp_path, cluster):
+    folder, address = tmp_path / "study", cluster["RAY_API_SERVER_ADDRESS"]
+    study = [sys.executable, "-m", "verl_ext", "study", str(tiny_study(tiny, tmp_path, seeds=1))]
+    run = run_command([*study, "--job-server", address], folder, tiny.environment(folder, **cluster)).ok()
+    assert run.output.index("cispo [é], seed 0: starting") < run.output.index("step 1/3")
+    report = json.loads((folder / "report.json").read_text())
+    assert report["unmatched"] == report["seeds_with_different_first_rollouts"] == []
+    assert report["arms"] == {"grpo": [0], "cispo [é]": [0]}

@@ -23,8 +23,12 @@ def initial_weights(tiny):
 
 
 def final_weights(run):
+    return weights_at(run, run.steps[-1])
+
+
+def weights_at(run, step):
     """FSDP2 shards every tensor by rows."""
-    checkpoint = run.folder / "checkpoints" / f"global_step_{run.steps[-1]}" / "actor"
+    checkpoint = run.folder / "checkpoints" / f"global_step_{step}" / "actor"
     shards = [
         torch.load(file, weights_only=False) for file in sorted(checkpoint.glob("model_world_size_*.pt"))
     ]

@@ -19,6 +19,16 @@ verl_ext:
   run_dir: runs/${trainer.experiment_name}
   # With group filtering, a step that has drawn this many batches without filling one stops the run.
   max_batches_per_step: 50
+  # This many updates in a row with a loss or gradient that is not finite stop the run.
+  max_skipped_updates: 3
+  # Refuse a local run whose model cannot fit.
+  check_memory: true
+  reward:
+    timeout_seconds: 60
+    # For each of verl's reward workers. They start as they are needed.
+    processes: 4
+    # The reward is tried on this many rows before Ray starts.
+    trial_rows: 3
   # How often the trainer looks whether the rollout has ended. verl's 2 s can be longer than a whole step.
   poll_seconds: 0.1
   # Work that cannot change the gradient is left out. docs/speed.md says when each applies.
@@ -71,3 +81,5 @@ ray_kwargs:
       env_vars:
         # Selects the FSDP engine that applies the savings.
         VERL_ENGINE_VENDOR: verl_ext
+        # Or two runs on one Ray cluster would share one queue of rollouts.
+        VERL_EXT_PRIVATE_QUEUE: "1"

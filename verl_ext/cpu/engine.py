@@ -7,10 +7,11 @@ from torch import nn
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
 from verl_ext.integration.engine import SavingEngine
+from verl_ext.integration.nonfinite import WatchedEngine
 
 
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
-class CpuEngine(SavingEngine, FSDPEngineWithLMHead):
+class CpuEngine(WatchedEngine, SavingEngine, FSDPEngineWithLMHead):
     engine_config: Any
 
     def _build_fsdp_module(self, module: nn.Module) -> nn.Module:

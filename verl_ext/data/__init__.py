@@ -1,1 +1,1 @@
-"""Built-in tasks and the grading of their answers."""
+"""Users' files, built-in tasks, and the grading of answers. Nothing here imports torch or verl."""

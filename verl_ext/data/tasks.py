@@ -4,14 +4,13 @@ import random
 from pathlib import Path
 from typing import Any
 
+from verl_ext.data.cells import Messages
 from verl_ext.errors import unknown_name
 
 TASK_PREFIX = "task:"
 TASK_FILES = tuple(
     f"{TASK_PREFIX}{task}/{split}" for task in ("largest", "gsm8k") for split in ("train", "val")
 )
-
-Messages = list[dict[str, str]]
 
 _LARGEST_SIZES = {"val": 200, "train": 4096}
 
@@ -55,16 +54,18 @@ def _largest(split: str) -> list[tuple[Messages, str]]:
 
 
 def _gsm8k(split: str, source: str) -> list[tuple[Messages, str]]:
-    """GSM8K (Cobbe et al., arXiv 2110.14168), from the hub or from a folder with its train and test files."""
-    from datasets import load_dataset
-
-    subset = None if Path(source).is_dir() else "main"
-    problems = load_dataset(source, subset, split="test" if split == "val" else "train")
     instruction = 'Think step by step, then give the final number after "####".'
     return [
         (
             [{"role": "user", "content": f"{problem['question']}\n\n{instruction}"}],
             problem["answer"].rpartition("####")[2].strip(),
         )
-        for problem in problems
+        for problem in gsm8k_problems(source, "test" if split == "val" else "train")
     ]
+
+
+def gsm8k_problems(source: str, split: str) -> Any:
+    """GSM8K (Cobbe et al., arXiv 2110.14168), from the hub or from a folder with its train and test files."""
+    from datasets import load_dataset
+
+    return load_dataset(source, None if Path(source).is_dir() else "main", split=split)

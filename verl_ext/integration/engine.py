@@ -39,6 +39,8 @@ class SavingEngine(Mixin):
     _packing: Packing | None = None
 
     def _build_module(self) -> nn.Module:
+        # verl leaves a LoRA adapter's first weights to chance, so no two runs would start alike.
+        torch.manual_seed(self.engine_config.seed)
         module = super()._build_module()
         self._hf_config, self._head = module.config, module.get_output_embeddings()
         self._own_attention = module.config._attn_implementation

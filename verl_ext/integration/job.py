@@ -6,10 +6,13 @@ from omegaconf import DictConfig
 from verl.trainer.main_ppo import TaskRunnerV1, run_ppo
 from verl.utils.device import auto_set_device
 
+from verl_ext.integration.liveness import watched_workers
+
 
 def run_job(config: DictConfig) -> None:
     auto_set_device(config)
-    run_ppo(config, task_runner_class=TaskRunnerV1)
+    with watched_workers():
+        run_ppo(config, task_runner_class=TaskRunnerV1)
 
 
 def import_worker_modules() -> None:

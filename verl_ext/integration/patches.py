@@ -4,6 +4,7 @@ Each patch runs as verl's module finishes importing. The replacements import our
 called, because ours may be the very module whose import brought verl's in.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from functools import wraps
@@ -85,10 +86,31 @@ def _cpu_rollout(rollout: ModuleType) -> None:
     rollout.replica.RolloutReplicaRegistry.register("cpu", replica_class)
 
 
+def _private_queue(interface: ModuleType) -> None:
+    """TransferQueue has one controller per Ray cluster, so two jobs would train on each other's rollouts."""
+    from wrapt import ObjectProxy
+
+    def in_this_job(options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"namespace": None} if os.environ.get("VERL_EXT_PRIVATE_QUEUE") == "1" else options
+
+    class Ray(ObjectProxy):
+        def get_actor(self, name: str, **options: Any) -> Any:
+            return self.__wrapped__.get_actor(name, **in_this_job(options))
+
+    class Controller(ObjectProxy):
+        def options(self, **options: Any) -> Any:
+            return self.__wrapped__.options(**in_this_job(options))
+
+    vars(interface).update(
+        ray=Ray(interface.ray), TransferQueueController=Controller(interface.TransferQueueController)
+    )
+
+
 PATCHES = (
     ("verl.workers.utils.losses", _exact_actor_loss),
     ("verl.utils.metric.utils", _weighted_metrics),
     ("verl.utils.config", _completed_config),
     ("verl.utils.fsdp_utils", _copied_old_policy),
     ("verl.workers.rollout", _cpu_rollout),
+    ("transfer_queue.interface", _private_queue),
 )

@@ -5,10 +5,12 @@ from omegaconf import DictConfig
 from verl_ext.integration.compose import is_async, rollout_ranks, training_ranks
 from verl_ext.integration.preflight import data_parallel_size
 from verl_ext.integration.selection import describe_loss
+from verl_ext.wording import count
 
 
 def describe_plan(config: DictConfig) -> dict[str, str]:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    reward = config.reward.custom_reward_function
     prompts = config.data.train_batch_size
     updates = prompts // actor.ppo_mini_batch_size * actor.ppo_epochs
     steps = config.trainer.total_training_steps
@@ -16,26 +18,23 @@ def describe_plan(config: DictConfig) -> dict[str, str]:
     advantage += ["leave-one-out"] if config.algorithm.leave_one_out else []
     advantage += [] if config.algorithm.norm_adv_by_std_in_grpo else ["not divided by σ"]
     advantage += [f"KL term {actor.kl_loss_coef:g}"] if actor.use_kl_loss else []
-    ranks = f"{_count(training_ranks(config), f'{actor.strategy} rank')}"
+    ranks = f"{count(training_ranks(config), f'{actor.strategy} rank')}"
     if data_parallel_size(config) != training_ranks(config):
         ranks += f" ({data_parallel_size(config)} data-parallel)"
     sharing = "on the same ranks"
     if is_async(config):
-        sharing = f"on {_count(rollout_ranks(config), 'more rank')}, lag at most {config.verl_ext.max_lag}"
+        sharing = f"on {count(rollout_ranks(config), 'more rank')}, lag at most {config.verl_ext.max_lag}"
     device = f"CPU, {config.verl_ext.dtype}" if config.trainer.device == "cpu" else "GPU"
     return {
         "model": config.actor_rollout_ref.model.path,
         "data": f"{config.data.train_files}, validated on {config.data.val_files}",
+        "reward": f"{reward.path}:{reward.name}".removeprefix("pkg://") if reward.path else "verl's own",
         "objective": describe_loss(config),
         "advantage": ", ".join(advantage),
         "rollout": f"{prompts} prompts × {rollout.n} samples = {prompts * rollout.n} sequences, "
-        f"{_count(updates, 'update')} per rollout",
-        "length": f"{_count(steps, 'step') if steps else _count(config.trainer.total_epochs, 'epoch')}, "
+        f"{count(updates, 'update')} per rollout",
+        "length": f"{count(steps, 'step') if steps else count(config.trainer.total_epochs, 'epoch')}, "
         f"learning rate {actor.optim.lr:g}, seed {config.seed}",
         "ranks": f"{device}: {ranks}, {rollout.name} rollout {sharing}",
         "folder": config.verl_ext.run_dir,
     }
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

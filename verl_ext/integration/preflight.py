@@ -8,7 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
-from verl.utils.import_utils import import_external_libs, load_extern_object
+from verl.utils.import_utils import import_external_libs
 from verl.utils.tracking import Tracking
 
 from verl_ext.errors import UsageError, root_cause, unknown_name
@@ -19,7 +19,9 @@ from verl_ext.integration.compose import (
     sequence_parallel_size,
     training_ranks,
 )
+from verl_ext.integration.rewards import guard_settings
 from verl_ext.integration.selection import ACTOR, check_objective, describe_loss, selected_objective
+from verl_ext.user_code import load_function
 from verl_ext.window import AGGREGATIONS
 
 ROLLOUT = "actor_rollout_ref.rollout"
@@ -36,6 +38,8 @@ _COUNTS = (
     "trainer.nnodes",
     "trainer.n_gpus_per_node",
     "trainer.total_epochs",
+    "verl_ext.max_skipped_updates",
+    "verl_ext.reward.processes",
 )
 _OPTIONAL_COUNTS = (
     "trainer.total_training_steps",
@@ -76,6 +80,13 @@ def _check_values(config: DictConfig) -> None:
         value = OmegaConf.select(config, key)
         if type(value) not in (int, float) or not value >= 0:
             raise UsageError(f"{key}={value} must be a number, 0 or more.")
+    reward = config.verl_ext.reward
+    if type(reward.timeout_seconds) not in (int, float) or not 0 < reward.timeout_seconds < 1e6:
+        raise UsageError(
+            f"verl_ext.reward.timeout_seconds={reward.timeout_seconds} must be a number above 0."
+        )
+    if type(reward.trial_rows) is not int or reward.trial_rows < 0:
+        raise UsageError(f"verl_ext.reward.trial_rows={reward.trial_rows} must be a whole number, 0 or more.")
     if type(config.seed) is not int or config.seed < 0:
         raise UsageError(f"seed={config.seed} must be a whole number, 0 or more.")
 
@@ -99,15 +110,11 @@ def _check_names(config: DictConfig) -> None:
     for key, value, known in names:
         if value not in known:
             raise unknown_name(key, str(value), known)
-    reward = config.reward.custom_reward_function
-    try:
-        if reward.path:
-            load_extern_object(reward.path, reward.name)
-    except Exception as error:
-        raise UsageError(
-            f"Cannot load the reward function: {root_cause(error)} "
-            "Check reward.custom_reward_function.path and .name."
-        ) from error
+    if (reward := guard_settings(config)) is not None:
+        try:
+            load_function(reward["function"])
+        except UsageError as error:
+            raise UsageError(f"Cannot load the reward function. {error}") from error
 
 
 def _model_parallel(config: DictConfig) -> tuple[str, int]:
@@ -181,6 +188,9 @@ def _check_combinations(config: DictConfig) -> None:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     on_cpu = config.trainer.device == "cpu"
     megatron, steps = actor.strategy == "megatron", config.trainer.total_training_steps
+    if steps is not None and is_async(config):
+        # There verl's schedule counts updates.
+        steps *= config.trainer.v1.separate_async.parameter_sync_step
     overlong = OmegaConf.select(config, "reward.reward_kwargs.overlong_buffer_cfg") or {}
     variables = config.ray_kwargs.ray_init.runtime_env.env_vars
     not_text = next((name for name, value in variables.items() if not isinstance(value, str)), None)

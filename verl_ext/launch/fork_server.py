@@ -10,6 +10,7 @@ import os
 import runpy
 import select
 import shlex
+import shutil
 import signal
 import socket
 import sys
@@ -58,6 +59,8 @@ def fork_server(preload: Callable[[], None]) -> Iterator[str]:
 def _serve(listener: socket.socket, parent: int, preload: Callable[[], None]) -> None:
     # Out of the terminal's reach: on Ctrl-C the launcher ends the run in good order.
     os.setsid()
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.SIG_DFL)
     # Only a head start: a worker that needs a broken module will say so itself.
     with suppress(Exception):
         preload()
@@ -83,6 +86,8 @@ def _serve(listener: socket.socket, parent: int, preload: Callable[[], None]) ->
                     client.send(bytes([os.waitstatus_to_exitcode(status) % 256]))
     for pid in workers.values():
         os.kill(pid, signal.SIGKILL)
+    # The launcher was killed, and so cannot.
+    shutil.rmtree(Path(listener.getsockname()).parent)
 
 
 def _fork_worker(client: socket.socket, private: list[socket.socket]) -> int | None:

@@ -27,7 +27,7 @@ def local_ranks(config: DictConfig) -> int:
 def check_machine(config: DictConfig, launch: Launch, gpus: int, dry_run: bool) -> list[str]:
     """Refuse what this machine lacks. A dry run for GPUs on a machine without any only lists it."""
     for_elsewhere = dry_run and not launch.on_cpu and not gpus
-    lacking = [*_missing_packages(config), *_missing_files(config)]
+    lacking = [*_missing_packages(config), *_missing_files(config, launch)]
     if not launch.on_cpu and launch.cluster is None and not for_elsewhere and local_ranks(config) > gpus:
         remedy = "Lower NGPUS_PER_NODE" if gpus else "Use DEVICE=cpu, add --dry-run to see the plan"
         lacking.insert(
@@ -80,9 +80,9 @@ def _missing_packages(config: DictConfig) -> list[str]:
     ]
 
 
-def _missing_files(config: DictConfig) -> list[str]:
+def _missing_files(config: DictConfig, launch: Launch) -> list[str]:
     missing = []
-    for key in ("data.train_files", "data.val_files"):
+    for key in () if launch.train_file else ("data.train_files", "data.val_files"):
         files = OmegaConf.select(config, key)
         for name in map(str, files if OmegaConf.is_list(files) else [files]):
             if name.startswith(TASK_PREFIX):
@@ -90,7 +90,7 @@ def _missing_files(config: DictConfig) -> list[str]:
                     raise unknown_name(key, name, TASK_FILES)
             elif "://" not in name and "*" not in name and not Path(name).expanduser().exists():
                 missing.append(
-                    f"{key}={name} does not exist. Give a parquet or JSON Lines file in verl's columns."
+                    f"{key}={name} does not exist. Give a file in verl's columns, or any in TRAIN_FILE."
                 )
     model = str(config.actor_rollout_ref.model.path)
     if model.startswith(("/", ".", "~")) and not (Path(model).expanduser() / "config.json").is_file():

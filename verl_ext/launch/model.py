@@ -1,6 +1,7 @@
 """Have the model on disk before Ray starts, so that no worker needs the network."""
 
 import json
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -9,58 +10,85 @@ from omegaconf import DictConfig
 
 from verl_ext.errors import UsageError
 
-_FILES = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+_TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_HUB_SECONDS = 10
+_HEADER_BYTES = 100 << 20
 
 
 def local_model(config: DictConfig) -> str:
-    name = str(config.actor_rollout_ref.model.path)
+    model = config.actor_rollout_ref.model
+    name = str(model.path)
     if "://" in name:
         return name
-    folder = Path(name).expanduser().resolve()
-    if not folder.is_dir():
-        folder = _download(name)
-    _check_chat_template(folder, config)
+    local_tokenizer(name, needs_template=not (model.custom_chat_template or model.tokenizer_path))
+    if folder := _on_disk(name, *_TOKENIZER_FILES, "model.safetensors"):
+        return str(folder)
+    folder = _download(name, [*_SMALL_FILES, "*.safetensors"])
+    if not any(folder.glob("*.safetensors")):
+        _download(name, ["pytorch_model*.bin"])
     return str(folder)
+
+
+def local_tokenizer(name: str, needs_template: bool) -> Path:
+    """A folder with all of the model but its weights."""
+    folder = _on_disk(name, *_TOKENIZER_FILES) or _download(name, _SMALL_FILES)
+    settings = folder / "tokenizer_config.json"
+    in_settings = settings.is_file() and "chat_template" in settings.read_text(encoding="utf-8")
+    if needs_template and not in_settings and not any(folder.glob("chat_template.*")):
+        raise UsageError(
+            f"MODEL_PATH={name} has no chat template. "
+            "Use an instruction-tuned model, or set actor_rollout_ref.model.custom_chat_template."
+        )
+    return folder
 
 
 def model_settings(name: str) -> dict[str, Any]:
     """A model's config.json, if it is on this machine already."""
+    folder = _on_disk(name, "config.json")
+    file = folder and folder / "config.json"
+    return json.loads(file.read_bytes()) if file and file.is_file() else {}
+
+
+def count_parameters(name: str) -> int | None:
+    """From the weights' headers, or before their download from the hub's record, if either tells."""
+    from huggingface_hub import model_info
+
+    folder = _on_disk(name, "config.json")
+    with suppress(Exception):
+        if folder and (files := list(folder.glob("*.safetensors"))):
+            return sum(map(_parameters_in, files))
+        if not Path(name).expanduser().is_dir():
+            return model_info(name, timeout=_HUB_SECONDS).safetensors.total  # type: ignore[union-attr]
+    return None
+
+
+def _parameters_in(weights: Path) -> int:
+    with weights.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _HEADER_BYTES)))
+    return sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
+
+
+def _on_disk(name: str, *files: str) -> Path | None:
+    """A local folder, or the cache's if it has these files. The hub is not asked."""
+    if Path(name).expanduser().is_dir():
+        return Path(name).expanduser().resolve()
     from huggingface_hub import try_to_load_from_cache
 
-    file = Path(name).expanduser() / "config.json"
-    if not file.is_file():
-        with suppress(ValueError):
-            file = Path(str(try_to_load_from_cache(name, "config.json")))
-    return json.loads(file.read_bytes()) if file.is_file() else {}
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
-
-    try:
-        # A model in one file that is in the cache is used without asking the hub.
-        files = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    with suppress(ValueError):
         cached = [try_to_load_from_cache(name, file) for file in files]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
-        folder = Path(snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
-        if not any(folder.glob("*.safetensors")):
-            snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
+    return None
+
+
+def _download(name: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:
         raise UsageError(
             f"Cannot download MODEL_PATH={name}: {str(error).strip().splitlines()[0]} "
             "Check the name and the connection, or give a local folder."
         ) from error
-    return folder
-
-
-def _check_chat_template(folder: Path, config: DictConfig) -> None:
-    model = config.actor_rollout_ref.model
-    if model.custom_chat_template or model.tokenizer_path or any(folder.glob("chat_template.*")):
-        return
-    settings = folder / "tokenizer_config.json"
-    if not settings.is_file() or "chat_template" not in settings.read_text(encoding="utf-8"):
-        raise UsageError(
-            f"MODEL_PATH={model.path} has no chat template. "
-            "Use an instruction-tuned model, or set actor_rollout_ref.model.custom_chat_template."
-        )

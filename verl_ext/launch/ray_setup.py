@@ -84,7 +84,7 @@ def place(config: DictConfig, launch: Launch) -> None:
         }
         if launch.on_cpu:
             settings |= {"num_gpus": ranks, "object_store_memory": _CPU_OBJECT_STORE_BYTES}
-            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, _cores() // ranks))
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // ranks))
     _fill_in(config, settings)
 
 
@@ -98,7 +98,7 @@ def ray_session(config: DictConfig, launch: Launch, worker_command: str | None) 
             yield
         finally:
             # A second Ctrl-C must not leave workers behind.
-            for stop in (signal.SIGINT, signal.SIGTERM):
+            for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(stop, signal.SIG_IGN)
             # Listed first: once Ray's own processes are gone, their children are no longer ours to find.
             started = psutil.Process().children(recursive=True)
@@ -155,6 +155,6 @@ def _fill_in(config: DictConfig, settings: Mapping[str, Any]) -> None:
             OmegaConf.update(config, key, value, force_add=True)
 
 
-def _cores() -> int:
+def cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed)

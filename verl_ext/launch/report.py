@@ -1,9 +1,8 @@
 """What the user reads of a run: its plan, its progress, its result."""
 
-import re
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -13,13 +12,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from verl_ext.runs.curves import ACCURACY, ANSWER_FOUND, REWARD, curve
 from verl_ext.runs.folder import Metrics, RunFolder
+from verl_ext.runs.health import findings
+from verl_ext.runs.samples import samples_at
+from verl_ext.runs.settings import settings_of_run
+from verl_ext.wording import one_line
 
 _POLL_SECONDS = 0.5
-_SAMPLE_CHARACTERS = 300
 
 
-def show_rows(console: Console, rows: Mapping[str, object]) -> None:
-    for label, text in rows.items():
+def show_rows(console: Console, rows: Iterable[tuple[str, object]]) -> None:
+    for label, text in rows:
         console.print(f"  {label:<13} {text}")
 
 
@@ -33,14 +35,22 @@ def show_progress(console: Console, folder: RunFolder, first: int, last: int | N
     task = bar.add_task("starting the workers", total=last, completed=first)
     done = threading.Event()
 
+    settings, warned = settings_of_run(folder.read_config() or {}), len(folder.read_warnings())
+
     def follow() -> None:
+        nonlocal warned
         shown, size, began = first, -1, None
+        found = set()
         ended = False
         while not ended:
             ended = done.wait(_POLL_SECONDS)
+            for text in folder.read_warnings()[warned:]:
+                warned += 1
+                console.print(f"warning: {text}")
             if size == (size := folder.metrics_file.stat().st_size if folder.metrics_file.exists() else 0):
                 continue
-            for step, data in folder.read_metrics().items():
+            metrics = folder.read_metrics()
+            for step, data in metrics.items():
                 if step == 0 == shown:
                     bar.update(task, description="training")
                 if step <= shown:
@@ -50,10 +60,12 @@ def show_progress(console: Console, folder: RunFolder, first: int, last: int | N
                 bar.update(task, completed=step, description=status)
                 if not console.is_terminal:
                     console.print(f"step {step}/{last or '?'}  {status}")
-                if data.get("actor/nonfinite_frac") or data.get("actor/grad_norm", 0) is None:
-                    console.print(
-                        f"warning: step {step} met NaN or infinity, and kept it out of the weights."
-                    )
+                if data.get("actor/nonfinite_frac"):
+                    console.print(f"warning: step {step} masked tokens that held NaN or infinity.")
+            for finding in findings(metrics, settings, ended=shown == last):
+                if finding.kind not in found:
+                    found.add(finding.kind)
+                    console.print(f"warning: {finding}")
 
     follower = threading.Thread(target=follow, daemon=True)
     if console.is_terminal:
@@ -74,7 +86,7 @@ def show_result(console: Console, folder: RunFolder) -> None:
     if accuracy:
         steps = sorted({min(accuracy), max(accuracy)})
         console.print(f"\nValidation at step {' → '.join(map(str, steps))}")
-        show_rows(console, _scores(metrics, steps) | _samples(folder, steps))
+        show_rows(console, (_scores(metrics, steps) | _samples(folder, steps)).items())
     files = (folder.config_file, folder.metrics_file, folder.plot_file, folder.log_file)
     console.print(f"\nFiles in {folder.path}")
     console.print(f"  {', '.join(file.name for file in files if file.exists())}")
@@ -98,20 +110,9 @@ def _scores(metrics: Metrics, steps: list[int]) -> dict[str, str]:
 
 
 def _samples(folder: RunFolder, steps: list[int]) -> dict[str, str]:
-    """One prompt's answer at each step. It is the first in the alphabet, not one picked for its result."""
-    samples = [min(folder.validation_samples(step), key=lambda s: s["input"], default=None) for step in steps]
     rows = {}
-    for label, sample in zip(("before", "after")[-len(steps) :], samples, strict=True):
-        if sample is not None:
-            # The chat template's role names are still in the text.
-            question = re.sub(r"(?s)^.*\buser\n|\s*\bassistant\n.*$", "", sample["input"])
-            rows["prompt"] = _one_line(question)
-            rows[label] = f"{_one_line(sample['output'])}  [reward {sample['score']:g}]"
+    for sample in samples_at(folder, steps, limit=1):
+        rows["prompt"] = one_line(sample.prompt)
+        for label, (text, score) in zip(("before", "after")[-len(steps) :], sample.responses, strict=True):
+            rows[label] = f"{one_line(text)}  [reward {score:g}]"
     return rows
-
-
-def _one_line(text: str) -> str:
-    """Model output may hold control characters, which a terminal would obey."""
-    line = " ".join("".join(char if char.isprintable() else " " for char in text).split())
-    half = _SAMPLE_CHARACTERS // 2
-    return line if len(line) <= _SAMPLE_CHARACTERS else f"{line[:half]} … {line[-half:]}"

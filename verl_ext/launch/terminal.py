@@ -2,10 +2,11 @@
 
 import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +15,18 @@ from rich.console import Console
 
 def plain_console(file: IO[str] | None = None) -> Console:
     """Paths and model output are shown as they are, never read as markup."""
-    return Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    # rich asks the standard streams for the width, and they may lead to a log.
+    on_screen = console.is_terminal and console.file.isatty()
+    console.width = (os.get_terminal_size(console.file.fileno()).columns or 80) if on_screen else 200
+    return console
+
+
+def stop_on_signals() -> None:
+    """SIGTERM and a closed terminal act as Ctrl-C does. Under nohup the latter stays ignored."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
 
 
 class Chatter:
@@ -44,7 +56,9 @@ def captured_chatter() -> Iterator[Chatter]:
 
 
 def _redirect(out: int, err: int) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        # The log's disk may be full.
+        with suppress(OSError):
+            stream.flush()
     os.dup2(out, 1)
     os.dup2(err, 2)

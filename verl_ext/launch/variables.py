@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from verl_ext.catalog import choices
+from verl_ext.data import grading
 from verl_ext.errors import UsageError, unknown_name
 from verl_ext.overrides import by_key, literal
 
@@ -15,9 +17,19 @@ _MEGATRON_SIZES = {
 _GROUPS = {"DEVICE": "hardware", "TRAIN_BACKEND": "backend", "INFER_BACKEND": "engine", "MODE": "mode"}
 _PATHS = {"MODEL_PATH": "actor_rollout_ref.model.path", "RUN_DIR": "verl_ext.run_dir"}
 # For a plan made on a machine that has none.
-_GPUS_IN_A_NODE = 8
+GPUS_IN_A_NODE = 8
 
-VARIABLES = (*_GROUPS, *_PATHS, *_MEGATRON_SIZES, "NNODES", "NGPUS_PER_NODE", "ROLLOUT_TP", "MAX_LAG")
+VARIABLES: tuple[str, ...] = (
+    *_GROUPS,
+    *_PATHS,
+    *_MEGATRON_SIZES,
+    "NNODES",
+    "NGPUS_PER_NODE",
+    "ROLLOUT_TP",
+    "MAX_LAG",
+)
+VARIABLES += ("TRAIN_FILE", "VAL_FILE", "REWARD")
+BUILT_IN_REWARDS = f"pkg://{grading.__name__}"
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,8 @@ class Launch:
     on_cpu: bool
     cluster: str | None
     """The address of the user's Ray cluster. None for a local run, which starts a Ray of its own."""
+    train_file: str | None = None
+    val_file: str | None = None
 
 
 def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, str], gpus: int) -> Launch:
@@ -56,15 +70,16 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
         raise UsageError("INFER_BACKEND=cpu needs DEVICE=cpu. On GPUs, use vllm or sglang.")
 
     settings: dict[str, object] = {"hardware": device, "backend": backend, "engine": engine, "mode": mode}
-    settings["task"] = "largest" if on_cpu else "gsm8k"
+    settings["task"] = _task(variables, given, on_cpu)
     nodes = _count(variables, "NNODES", 1)
-    ranks = (2 if mode == "async" and nodes == 1 else 1) if on_cpu else gpus or _GPUS_IN_A_NODE
+    ranks = (2 if mode == "async" and nodes == 1 else 1) if on_cpu else gpus or GPUS_IN_A_NODE
     settings |= _placement(nodes, _count(variables, "NGPUS_PER_NODE", ranks), mode)
     settings |= _sizes(variables, backend, mode)
-    for name in variables.keys() & _PATHS.keys():
-        if "${" in variables[name]:
+    for name in (*_PATHS, "REWARD"):
+        if "${" in variables.get(name, ""):
             raise UsageError(f"{name} holds '${{', which verl's config would expand. Use a path without it.")
-        settings[_PATHS[name]] = variables[name]
+    settings |= {key: variables[name] for name, key in _PATHS.items() if name in variables}
+    settings |= _reward(variables["REWARD"]) if "REWARD" in variables else {}
 
     several = given.get("trainer.nnodes", str(nodes)) != "1"
     address = (
@@ -73,7 +88,29 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
         or ("auto" if several else None)
     )
     overrides = [f"{key}={literal(value)}" for key, value in settings.items()]
-    return Launch(algorithm, [*overrides, *arguments], on_cpu, None if address == "local" else address)
+    cluster, files = None if address == "local" else address, map(variables.get, ("TRAIN_FILE", "VAL_FILE"))
+    return Launch(algorithm, [*overrides, *arguments], on_cpu, cluster, *files)
+
+
+def _task(variables: Mapping[str, str], given: Mapping[str, str], on_cpu: bool) -> str:
+    if "TRAIN_FILE" not in variables:
+        if "VAL_FILE" in variables or given.get("task", "").startswith("file"):
+            raise UsageError("VAL_FILE and task=file need TRAIN_FILE. Set it too.")
+        return "largest" if on_cpu else "gsm8k"
+    for key in given.keys() & {"data.train_files", "data.val_files"}:
+        raise UsageError(f"TRAIN_FILE and {key} each name the data. Use TRAIN_FILE and VAL_FILE alone.")
+    return "file" if on_cpu else "file_long"
+
+
+def _reward(name: str) -> dict[str, str]:
+    module, colon, function = name.rpartition(":")
+    if name in grading.GRADERS:
+        path, function = BUILT_IN_REWARDS, grading.GRADERS[name]
+    elif colon:
+        path = str(Path(module).expanduser().resolve()) if module.endswith(".py") else f"pkg://{module}"
+    else:
+        raise unknown_name("REWARD", name, [*grading.GRADERS, "FILE.py:FUNCTION"])
+    return {"reward.custom_reward_function.path": path, "reward.custom_reward_function.name": function}
 
 
 def _placement(nodes: int, ranks: int, mode: str) -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""Run folders and what is made from them. Nothing here imports torch or verl."""
+"""Run folders, studies, and what is made from them. Nothing here imports torch or verl."""

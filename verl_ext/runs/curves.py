@@ -1,6 +1,7 @@
 """The curves that a run is judged by, and their plot."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
@@ -9,6 +10,9 @@ from verl_ext.runs.folder import Metrics
 REWARD = "critic/score/mean"
 ACCURACY = r"val-core/.+/(acc|reward)/mean@\d+"
 ANSWER_FOUND = r"val-aux/.+/answer_found/mean@\d+"
+# Ours, and then what stock verl logs in its place.
+ENTROPY = ("actor/approx_entropy", "actor/entropy")
+GENERATION_KL = ("actor/gen_kl_error", "rollout_corr/k3_kl")
 
 _PANELS = {
     "Reward and validation": {"training reward": REWARD, "accuracy": ACCURACY, "answer found": ANSWER_FOUND},
@@ -20,12 +24,15 @@ _PANELS = {
 
 def curve(metrics: Metrics, pattern: str) -> dict[int, float]:
     """By step, the mean of the metrics whose names match: validation has one for each data source."""
-    matches = re.compile(pattern).fullmatch
+    names = set(filter(re.compile(pattern).fullmatch, set().union(*metrics.values())))
     found = {
-        step: [v for name, v in data.items() if matches(name) and v is not None]
-        for step, data in metrics.items()
+        step: [data[name] for name in names if data.get(name) is not None] for step, data in metrics.items()
     }
     return {step: fmean(values) for step, values in found.items() if values}
+
+
+def first_curve(metrics: Metrics, patterns: Iterable[str]) -> dict[int, float]:
+    return next(filter(None, (curve(metrics, pattern) for pattern in patterns)), {})
 
 
 def plot_curves(metrics: Metrics, path: Path) -> None:

@@ -4,7 +4,7 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from verl_ext.errors import UsageError
+from verl_ext.wording import printable
 
 FORMAT_VERSION = 1
 # verl logs this in the steps that saved a checkpoint, after the save has ended.
@@ -29,6 +30,8 @@ class RunFolder:
         self.metrics_file = path / "metrics.jsonl"
         self.log_file = path / "train.log"
         self.plot_file = path / "curves.png"
+        self.warnings_file = path / "warnings.log"
+        self.inspection = path / "inspect"
 
     @classmethod
     def open(cls, path: Path) -> "RunFolder":
@@ -64,7 +67,7 @@ class RunFolder:
         if not self.config_file.is_file():
             return None
         try:
-            config = yaml.safe_load(self.config_file.read_bytes())
+            config = load_yaml(self.config_file.read_bytes())
         except yaml.YAMLError:
             config = None
         if not isinstance(config, dict) or not isinstance(config.get("format_version"), int):
@@ -91,7 +94,25 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def validation_samples(self, step: int) -> list[dict[str, Any]]:
-        return _read_lines(self.path / "validation" / f"{step}.jsonl")
+        return _read_lines(self.validation_file(step))
+
+    def validation_file(self, step: int) -> Path:
+        return self.path / "validation" / f"{step}.jsonl"
+
+    def warn(self, text: str) -> None:
+        """From any of the run's processes. The launcher shows it."""
+        with self.warnings_file.open("a", encoding="utf-8") as file:
+            file.write(f"{printable(text)}\n")
+
+    def read_warnings(self) -> list[str]:
+        file = self.warnings_file
+        return file.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if file.exists() else []
+
+    def save_for_inspection(self, name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
+        self.inspection.mkdir(exist_ok=True)
+        file = self.inspection / f"{name}.jsonl"
+        _replace(file, "".join(json.dumps(row, default=str) + "\n" for row in rows))
+        return file
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"global_step_{step}"
@@ -104,6 +125,16 @@ class RunFolder:
             if SAVED in data and self.checkpoint(step).is_dir()
         ]
 
+    def flush_checkpoint(self, step: int) -> None:
+        """To the disk, before its record calls it whole: some file systems report being full only now."""
+        for file in filter(Path.is_file, self.checkpoint(step).rglob("*")):
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
+
+    def drop_unfinished_checkpoint(self) -> None:
+        """That of the step which was under way, if it had begun one."""
+        shutil.rmtree(self.checkpoint(max(self.read_metrics(), default=0) + 1), ignore_errors=True)
+
     def rewind(self) -> int | None:
         """Return the last whole checkpoint's step, and drop the records after it: those are trained again."""
         step = max(self.whole_checkpoints(), default=None)
@@ -113,7 +144,15 @@ class RunFolder:
 
     def prune_checkpoints(self, keep: int) -> None:
         for step in self.whole_checkpoints()[:-keep]:
-            shutil.rmtree(self.checkpoint(step))
+            # Renamed first, so that a kill cannot leave half of it under a name that counts as whole.
+            self.checkpoint(step).rename(self.checkpoints / f".pruned_{step}")
+        for pruned in self.checkpoints.glob(".pruned_*"):
+            shutil.rmtree(pruned)
+
+
+def load_yaml(text: str | bytes) -> Any:
+    """A config has a thousand lines, which PyYAML's C parser reads ten times as fast."""
+    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
 
 
 def _record(step: int, data: Mapping[str, Any]) -> str:
@@ -140,5 +179,8 @@ def _read_lines(path: Path) -> list[dict[str, Any]]:
 
 def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
     draft.replace(path)

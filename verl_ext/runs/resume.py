@@ -1,26 +1,13 @@
 """Whether a config may go on from the run that a folder holds."""
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from verl_ext.errors import UsageError
-from verl_ext.overrides import flatten
 from verl_ext.runs.folder import SAVED, RunFolder
+from verl_ext.runs.settings import FREE_TO_CHANGE, settings_of_run
 
-# How long, where and in what portions a run trains, and what it logs. Any other change makes another run.
-_FREE_TO_CHANGE = re.compile(
-    r"""
-    ^(format_version|versions|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
-    | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_)
-    | ^trainer\.\w+_(dir|to_keep)$
-    | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_|enable_prefix)
-    | \.profiler\.
-    | (micro_batch_size\w*|use_dynamic_bsz|max_token_len_per_gpu|num_workers|offload|checkpointing|dtype)$
-    """,
-    re.VERBOSE,
-)
 _SHOWN = 8
 
 
@@ -43,7 +30,7 @@ def check_resumable(folder: RunFolder, config: Mapping[str, Any]) -> None:
         raise UsageError(
             f"trainer.resume_mode=disable would overwrite the run in {folder.path}. Set another RUN_DIR."
         )
-    before, now = flatten(saved), flatten(config)
+    before, now = settings_of_run(saved), settings_of_run(config)
     if now.get("trainer.val_only") or now.get("trainer.resume_from_path") != before.get(
         "trainer.resume_from_path"
     ):
@@ -57,8 +44,12 @@ def check_resumable(folder: RunFolder, config: Mapping[str, Any]) -> None:
             f"{folder.path} holds {max(metrics)} steps, and {folder.checkpoints} has no checkpoint of them. "
             "Starting again would overwrite its metrics. Put the checkpoint back, or set another RUN_DIR."
         )
+    check_same_run(folder, before, now)
+
+
+def check_same_run(folder: RunFolder, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     changed = [
-        key for key in before | now if before.get(key) != now.get(key) and not _FREE_TO_CHANGE.search(key)
+        key for key in {**before, **now} if before.get(key) != now.get(key) and not FREE_TO_CHANGE.search(key)
     ]
     if changed:
         lines = [f"  {key}: {before.get(key)} there, {now.get(key)} now" for key in changed[:_SHOWN]]

@@ -4,6 +4,8 @@ verl_ext:
   dtype: auto
   # Start Ray's workers as copies of one process that has already imported verl (Linux, Ray 2.61, local).
   fork_workers: true
+  reward:
+    processes: 2
 
 data:
   train_batch_size: 8

@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# Run study.yaml, or go on with it: at CPU scale without GPUs, and at cluster scale with them.
+#
+#   bash run.sh [--dry-run] [--scale cpu|cluster] [--seeds N] [any verl override]…
+set -euo pipefail
+
+here="$(dirname "$(realpath "${BASH_SOURCE[0]}")")"
+# shellcheck source=ci/env.sh
+source "$here/../../ci/env.sh"
+# The cluster scale trains with Megatron.
+if has_gpu; then ensure_installed megatron; else ensure_installed; fi
+
+exec python -m verl_ext study "$here/study.yaml" "$@"

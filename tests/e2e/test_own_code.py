@@ -1,0 +1,122 @@
+"""A user's own file, reward and objective, at their worst."""
+
+import json
+from itertools import pairwise
+
+import pytest
+import torch
+
+from support.smoke import ACTOR, run_command
+from support.tiny_model import FILLERS
+from support.weights import initial_weights, weights_at
+from verl_ext.overrides import literal
+
+# Every graded response gets 5, so an advantage that is not 0 means that a failure entered a baseline.
+REWARD = """
+import pathlib, time
+from beside import GRADE
+
+def grade(data_source, solution_str, ground_truth, extra_info):
+    assert ground_truth == "007" and extra_info["Größe"] == "groß"
+    folder = pathlib.Path(__file__).parent
+    log = folder / "run" / "metrics.jsonl"
+    lines = log.read_text().count("\\n") if log.exists() else 0
+    if lines > 2:
+        raise ConnectionError("the judge is down")
+    if lines and solution_str.startswith("1"):
+        raise KeyError("a one")
+    if lines and solution_str.startswith("2"):
+        return float("nan")
+    if lines == 1 and solution_str.startswith("3") and not (folder / "hung").exists():
+        (folder / "hung").touch()
+        time.sleep(1000)
+    return GRADE
+"""
+# On one rank, in the updates of step 2 and from step 4 on: first the gradient, then the loss alone.
+OBJECTIVE = """
+import itertools, torch
+from verl_ext import Terms, objective
+
+updates = itertools.count(1)
+
+@objective("poisoned")
+def poisoned(tokens):
+    loss, update = -tokens.advantages * tokens.log_prob, next(updates)
+    if torch.distributed.get_rank() == 1 and update == 3:
+        loss = loss + (0 * tokens.log_prob).sqrt()
+    if torch.distributed.get_rank() == 1 and (update == 4 or update > 6):
+        loss = loss + float("inf")
+    return Terms(loss)
+"""
+
+
+def rows_of(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def graded(tiny, tmp_path_factory):
+    home = tmp_path_factory.mktemp("own") / "my files, a=$b [é]"
+    home.mkdir()
+    (home / "beside.py").write_text("GRADE = 5\n")
+    (home / "reward.py").write_text(REWARD, encoding="utf-8")
+    lines = ["Colours", "", "Question;Answer;Größe"]
+    lines += [f"{first} {second} red ;007;groß" for first in FILLERS for second in FILLERS]
+    lines += [f"{'a ' * 20};007;groß", "b blue;;groß"]
+    (home / "données.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
+    command = tiny.command("gmpo", "verl_ext.reward.timeout_seconds=3", steps=5)
+    command = [word for word in command if not word.startswith(("data.train_files", "data.val_files"))]
+    variables = {"TRAIN_FILE": "données.csv", "REWARD": "reward.py:grade"}
+    return run_command(command, home / "run", tiny.environment(home / "run", **variables))
+
+
+def test_the_plan_accounts_for_every_row(graded):
+    for text in ("38 read, 37 kept", "more than 16 tokens (first at line 40)", "33 rows for training, 4 for"):
+        assert text in graded.output
+
+
+def test_failed_rewards_are_counted_reported_and_in_no_baseline(graded):
+    assert graded.steps == [0, 1, 2], graded.output
+    failures = rows_of(graded.folder / "inspect" / "reward_step_1.jsonl")
+    assert graded.series("reward/failed_frac")[0] == len(failures) / 64
+    for cause in ("KeyError: 'a one' (reward.py, line", "it returned nan", "took more than 3 s"):
+        assert any(cause in failure["error"] for failure in failures)
+    assert f"{len(failures)} of 64 training responses in step 1, first on données.csv, line" in graded.output
+    assert graded.series("critic/score/mean") == [5, 5]
+    assert graded.series("critic/advantages/max") == graded.series("actor/grad_norm") == [0, 0]
+    assert graded.series("reward/no_signal_frac") == [1, 1]
+
+
+def test_when_most_rewards_fail_the_run_stops_with_the_cause(graded):
+    assert graded.code == 1
+    assert "The run stopped: the reward failed on 64 of 64" in graded.output
+    assert "ConnectionError: the judge is down" in graded.output
+
+
+def test_updates_that_are_not_finite_are_skipped_on_all_ranks_and_three_stop_the_run(tiny, tmp_path):
+    (tmp_path / "poisoned.py").write_text(OBJECTIVE)
+    settings = [
+        f"+{ACTOR}.policy_loss.module={literal(str(tmp_path / 'poisoned.py'))}",
+        f"{ACTOR}.policy_loss.loss_mode=poisoned",
+        "trainer.save_freq=1",
+        "trainer.max_actor_ckpt_to_keep=9",
+    ]
+    run = tiny.launch("gmpo", tmp_path / "run", *settings, steps=9, NGPUS_PER_NODE="2")
+    assert run.series("actor/skipped_update_frac") == [0, 1, 0, 1], run.output
+    assert run.code == 1
+    assert "updates in a row had a loss or gradient that is not finite" in run.output
+    assert "warning: step 2 skipped an update" in run.output
+    weights = [initial_weights(tiny), *(weights_at(run, step) for step in (1, 2, 3, 4))]
+    assert [torch.equal(*pair) for pair in pairwise(weights)] == [
+        False,
+        True,
+        False,
+        True,
+    ]
+    batch = [
+        row for file in (run.folder / "inspect").glob("nonfinite_step_2_skip_1_*") for row in rows_of(file)
+    ]
+    assert len(batch) == 32
+    assert all(
+        row["prompt"].startswith("user") and len(row["advantages"]) == len(row["responses"]) for row in batch
+    )

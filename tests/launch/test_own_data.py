@@ -1,0 +1,124 @@
+"""What a launcher makes of TRAIN_FILE, REWARD and MODEL_PATH before Ray starts."""
+
+import json
+import shutil
+
+import pytest
+
+from verl_ext.errors import UsageError
+from verl_ext.integration.compose import plain
+from verl_ext.launch import memory
+from verl_ext.launch.model import count_parameters, local_model
+from verl_ext.launch.train import checked_config
+from verl_ext.launch.variables import read_launch
+from verl_ext.runs.folder import SAVED, RunFolder
+
+
+@pytest.fixture
+def check(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def checked(*overrides, answers=range(20), **variables):
+        rows = (json.dumps({"question": f"q{n}", "answer": str(answer)}) for n, answer in enumerate(answers))
+        (tmp_path / "mine.jsonl").write_text("\n".join(rows))
+        variables = {"MODEL_PATH": str(tiny.model), "TRAIN_FILE": "mine.jsonl"} | variables
+        return checked_config(read_launch("gmpo", overrides, variables, 0), 0, dry_run=True)
+
+    return checked
+
+
+def test_gsm8k_as_published_needs_no_other_step_and_a_dry_run_writes_nothing(check, tmp_path):
+    config, warnings, data = check(answers=["6 * 200 = <<6*200=1200>>1200\n#### 1,200"] * 20)
+    train, val = data.files.values()
+    assert (len(train), len(val), warnings) == (18, 2, [])
+    assert train["reward_model"][0].as_py()["ground_truth"] == "1,200"
+    assert config.reward.custom_reward_function.name == "numeric_reward"
+    assert [file.name for file in tmp_path.iterdir()] == ["mine.jsonl"]
+
+
+def test_answers_in_words_are_graded_by_exact_match_and_gpus_get_longer_responses(check):
+    config = check(answers=["Paris"] * 200, DEVICE="gpu").config
+    assert (config.reward.custom_reward_function.name, config.data.max_response_length) == (
+        "exact_reward",
+        1024,
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "settings", "message"),
+    [
+        ([], {"answers": [*range(19), "12,5"]}, "line 20: '12,5' is not a number"),
+        ([], {"answers": ["\\sqrt{2}"] * 20}, "set REWARD to exact, math"),
+        ([], {"answers": ["1,5"] * 20}, "Write numbers as 1234.5"),
+        ([], {"answers": range(5)}, "the data has 4 to train on"),
+        (["data.max_prompt_length=2"], {}, "no usable row: 20 with a prompt of more than 2 tokens"),
+        (["data.train_files=x"], {}, "each name the data"),
+        ([], {"TRAIN_FILE": "absent.csv"}, "Cannot read absent.csv"),
+        ([], {"TRAIN_FILE": "", "VAL_FILE": "mine.jsonl"}, "need TRAIN_FILE"),
+        ([], {"REWARD": "exakt"}, "Did you mean exact"),
+        ([], {"REWARD": "absent.py:f"}, "Cannot load the reward function"),
+    ],
+)
+def test_refusals(check, overrides, settings, message):
+    with pytest.raises(UsageError, match=message):
+        check(*overrides, **settings)
+
+
+@pytest.mark.parametrize("train_file", ["mine.jsonl", ""])
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def f(text, truth): return 1", "unexpected keyword argument 'data_source'"),
+        ("def f(extra_info, **_): return extra_info['level']", r"KeyError: 'level' \(mine.py, line 1\)"),
+        ("def f(**_): pass", "it returned None"),
+    ],
+)
+def test_a_reward_is_tried_before_ray_starts(check, tmp_path, train_file, code, message):
+    (tmp_path / "mine.py").write_text(code)
+    with pytest.raises(UsageError, match=message):
+        check(REWARD="mine.py:f", TRAIN_FILE=train_file)
+
+
+def test_group_filtering_needs_its_metric_from_the_reward(check, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(**_): return {'score': 1}")
+    with pytest.raises(UsageError, match="filtered by acc"):
+        check("algorithm=dapo", REWARD="mine.py:f")
+
+
+def test_a_folder_takes_the_same_data_again_and_refuses_other_data_or_another_model(check, tiny, tmp_path):
+    config, folder = check().config, RunFolder(tmp_path / "runs" / "gmpo")
+    folder.checkpoint(1).mkdir(parents=True)
+    folder.write_config(plain(config), {})
+    folder.append_metrics(1, {SAVED: 1})
+    moved = str(folder.path.rename(tmp_path / "moved"))
+    assert check(RUN_DIR=moved).warnings == []
+    with pytest.raises(UsageError, match=r"data\.train_files: "):
+        check(RUN_DIR=moved, answers=range(1, 21))
+    with pytest.raises(UsageError, match=r"actor_rollout_ref\.model\.path: "):
+        check(RUN_DIR=moved, MODEL_PATH=str(shutil.copytree(tiny.model, tmp_path / "other")))
+
+
+def test_a_model_without_a_chat_template_or_out_of_reach_is_said_in_a_line(check, tiny, tmp_path):
+    bare = shutil.copytree(tiny.model, tmp_path / "bare", ignore=shutil.ignore_patterns("chat_template.*"))
+    for model, message in ((str(bare), "has no chat template"), ("nobody/nothing", "Cannot download")):
+        with pytest.raises(UsageError, match=message) as refusal:
+            local_model(check(TRAIN_FILE="", MODEL_PATH=model).config)
+        assert "\n" not in str(refusal.value)
+
+
+def test_too_little_memory_is_said_with_what_would_fit(check, tiny, monkeypatch):
+    # Two embeddings, two layers of attention, feed-forward and norms, and the last norm.
+    assert count_parameters(str(tiny.model)) == 2 * 16 * 64 + 2 * (4 * 64 * 64 + 3 * 64 * 128 + 2 * 64) + 64
+    monkeypatch.setattr(memory, "free_memory", lambda: 14e9)
+    config = check("verl_ext.dtype=float32").config
+    memory.check_memory(config, 499_000_000)
+    with pytest.raises(
+        UsageError, match=r"at least 26\.0 GB.*At most 500M parameters would fit, or 1,000M with"
+    ):
+        memory.check_memory(config, 10**9)
+
+
+def test_a_containers_limit_counts(tmp_path):
+    (tmp_path / "memory.max").write_text("1000\n")
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 600\n")
+    assert memory.free_memory(tmp_path) == 700

@@ -1,0 +1,156 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from support.studies import ACCURACY, LOSS, REWARD, made_up_run, stock_log
+from verl_ext.cli import app
+
+# NeMo-RL's lag-1 runs, from its pull request "Add CISPO loss".
+PUBLISHED = {
+    "grpo": [0.5234, 0.5312, 0.5391, 0.5391, 0.5938, 0.5156],
+    "cispo": [0.5234, 0.5312, 0.5781, 0.5391, 0.5234, 0.5703],
+}
+
+
+def printed(*arguments, code=0):
+    result = CliRunner().invoke(app, ["compare", *map(str, arguments)])
+    assert result.exit_code == code, (result.output, result.exception)
+    return result.output
+
+
+def compare(*arguments):
+    return json.loads(printed(*arguments, "--format", "json"))
+
+
+def two_arms(folder, base, other, **data):
+    for name, finals in (("base", base), ("other", other)):
+        for seed, final in enumerate(finals):
+            settings = data if name == "other" else {}
+            made_up_run(folder / f"{name}{seed}", name, seed, [0.1, 0.2, final], **settings)
+    return folder
+
+
+def test_the_published_runs_have_no_winner_and_need_neither_torch_nor_verl(tmp_path):
+    logs = [
+        stock_log(tmp_path / f"{name}.jsonl", {20 * n: {ACCURACY: value} for n, value in enumerate(values)})
+        for name, values in PUBLISHED.items()
+    ]
+    command = [
+        sys.executable,
+        "-X",
+        "importtime",
+        "-m",
+        "verl_ext",
+        "compare",
+        *logs,
+        "--out",
+        tmp_path / "out",
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert imported & {"scipy", "torch", "verl", "ray"} == {"scipy"}
+    (line,) = (line for line in result.stdout.splitlines() if line.startswith("average validation accuracy"))
+    assert line.split()[3:5] == ["0.5404", "0.5443"]
+    assert result.stdout.index("no config to check") < result.stdout.index("No winner between cispo and grpo")
+    assert json.loads((tmp_path / "out" / "report.json").read_text())["verdicts"][0]["winner"] is None
+
+
+def test_a_steady_gain_wins_however_much_the_seeds_differ(tmp_path):
+    result = compare(two_arms(tmp_path, [0.3, 0.5, 0.7], [0.39, 0.6, 0.81]))
+    assert result["arms"] == {"base": [0, 1, 2], "other": [0, 1, 2]}
+    assert result["config_differences"] == {LOSS: {"base": ["base"], "other": ["other"]}}
+    gap = result["rows"]["final_accuracy"]["differences"]["other"]
+    # 0.1 ± t(2 degrees of freedom) · 0.01 / √3
+    assert (gap["low"], gap["high"]) == pytest.approx((0.1 - 0.02484, 0.1 + 0.02484), abs=1e-5)
+    assert (result["verdicts"][0]["winner"], result["unmatched"]) == ("other", [])
+    assert "base is worse than other" in printed(tmp_path, "--baseline", "other")
+
+
+def test_a_tie_comes_with_the_seeds_that_would_settle_it(tmp_path):
+    (verdict,) = compare(two_arms(tmp_path, [0.5, 0.5, 0.5], [0.45, 0.55, 0.65]))["verdicts"]
+    assert (verdict["winner"], verdict["seeds_to_settle"]) == (None, 34)
+    assert verdict["text"].startswith("No evidence of a difference")
+
+
+def test_an_unmatched_comparison_cannot_pass_for_a_matched_one(tmp_path):
+    result = compare(two_arms(tmp_path, [0.3, 0.5, 0.7], [0.39, 0.6, 0.81], train_batch_size=64))
+    assert "data.train_batch_size" in result["unmatched"][0]
+    assert result["verdicts"][0]["text"].endswith("not known to be matched.")
+    mixed = compare(f"a={tmp_path / 'base0'}", f"a={tmp_path / 'other1'}", f"b={tmp_path / 'base1'}")
+    assert any("runs of a differ from each other" in reason for reason in mixed["unmatched"])
+
+
+def test_unequal_lengths_a_missing_metric_and_a_torn_line_are_handled_and_mentioned(tmp_path):
+    long = {step: {REWARD: step, ACCURACY: step / 100, "actor/policy_kl_error": 1} for step in range(1, 21)}
+    long[3]["actor/policy_kl_error"], long[4]["actor/policy_kl_error"] = 1001, None
+    stock_log(tmp_path / "long_seed1.jsonl", long)
+    short = stock_log(
+        tmp_path / "short-s1.jsonl", {step: {REWARD: 1, ACCURACY: 0} for step in range(1, 12, 2)}
+    )
+    with Path(short).open("ab") as file:
+        file.write('{"step": 13, "data": {"é'.encode()[:-1])
+    result = compare(tmp_path)
+    rows = {key: row["arms"]["long"] for key, row in result["rows"].items()}
+    assert result["arms"] == {"long": [1], "short": [1]}
+    assert [rows[key]["mean"] for key in ("average_reward", "last_10_reward", "final_accuracy")] == [
+        6,
+        6.5,
+        0.11,
+    ]
+    assert [rows["policy_kl_error"][key] for key in ("mean", "median", "max")] == [101, 1, 1001]
+    for text in (
+        "torn",
+        "differ in length",
+        "Runs without policy_kl_error: 1 of short",
+        "not finite",
+        "step time",
+    ):
+        assert text in " ".join(result["notes"])
+
+
+def test_a_run_that_stopped_early_does_not_cut_the_others_short(tmp_path):
+    made_up_run(two_arms(tmp_path, [0.3, 0.5], [0.4, 0.6]) / "other2", "other", 2, [0.1, 0.2], steps=2)
+    result = compare(tmp_path)
+    assert (result["last_step"], result["arms"]["other"]) == (2, [0, 1])
+    assert "other, seed 2 stopped at step 1" in result["notes"][0]
+    assert "1 run of other stopped early" in result["verdicts"][0]["text"]
+    made_up_run(tmp_path / "third", "third", 0, [0.1, 0.2], steps=2)
+    assert compare(tmp_path)["verdicts"] == result["verdicts"]
+
+
+def test_arms_do_not_coincide_merely_because_they_share_the_validation_before_training(tmp_path):
+    logs = {
+        "a": {0: {ACCURACY: 0.1}, 1: {REWARD: 0}},
+        "b": {0: {ACCURACY: 0.1}, 1: {REWARD: 0}, 2: {ACCURACY: 1}},
+    }
+    for name, records in logs.items():
+        for seed in range(3):
+            stock_log(tmp_path / f"{name}_seed{seed}.jsonl", records)
+    assert compare(tmp_path, "--primary", "final_accuracy")["verdicts"][0]["text"].startswith("No verdict")
+
+
+def test_refusals(tmp_path):
+    two_arms(tmp_path, [0.5], [0.5])
+    assert "no run at" in printed(tmp_path / "absent", code=2)
+    assert "Did you mean final_accuracy" in printed(tmp_path, "--primary", "final_acuracy", code=2)
+    made_up_run(tmp_path / "again", "base", 0, [0.1, 0.2, 0.5])
+    assert "a seed counts once" in printed(tmp_path, code=2)
+    (tmp_path / "x.jsonl").write_text('{"question": 1}\n')
+    assert "x.jsonl, line 1" in printed(tmp_path / "x.jsonl", code=2)
+
+
+def test_names_stay_text_in_markdown_and_on_the_terminal(tmp_path):
+    from markdown_it import MarkdownIt
+
+    name = "<b>a|b</b> *x* _y_ [red](z) `q` \x1b[2J"
+    runs = [made_up_run(tmp_path / str(n), arm, 0, [0.1, 0.2]) for n, arm in enumerate(("base", name))]
+    tokens = MarkdownIt().enable("table").parse(printed(*runs, "--format", "markdown"))
+    inline = [child for token in tokens for child in token.children or ()]
+    assert {child.type for child in inline} == {"text"}
+    assert name.replace("\x1b", " ") in [child.content for child in inline]
+    assert "\x1b" not in printed(*runs)
+    assert "[red](z)" in printed(*runs)

@@ -1,0 +1,80 @@
+"""A night's worth of accidents, and a long run's memory."""
+
+import random
+import time
+from contextlib import suppress
+from statistics import median
+
+import psutil
+
+from support.live import assert_same_training, started, title
+from verl_ext.runs.folder import RunFolder
+
+KILLS = 20
+STEPS = 200
+
+
+def test_20_kills_lose_nothing_and_200_steps_take_no_more_memory_than_50(tiny, tmp_path):
+    command = tiny.command(
+        "gmpo",
+        "trainer.save_freq=1",
+        "trainer.test_freq=3",
+        "actor_rollout_ref.actor.optim.lr=1e-4",
+        steps=STEPS,
+    )
+    unbroken, memory = _measured_run(command, tmp_path / "unbroken", tiny)
+    early, late = (
+        median(size for step, size in memory if low <= step < low + 40) for low in (30, STEPS - 40)
+    )
+    print(f"Memory: {early / 1e6:.0f} MB around step 50, and {late / 1e6:.0f} MB around step 180.")
+    assert late < 1.03 * early
+
+    chance, folder = random.Random(0), RunFolder(tmp_path / "broken")
+    for kill in range(KILLS):
+        safe = max(folder.whole_checkpoints(), default=0)
+        with started(command, folder.path, tiny.environment(folder.path)) as live:
+            moment = _wait_for_a_moment(live, folder, safe, kill % 4, chance)
+            workers = [process for process in live.children() if title(process).startswith("ray::")]
+            workers = [
+                process
+                for process in workers
+                if "IDLE" not in title(process) and "Agent " not in title(process)
+            ]
+            victim = (
+                chance.choice(workers) if workers and kill % 4 and chance.random() < 0.5 else live.process
+            )
+            name = "the launcher" if victim is live.process else title(victim).strip()
+            print(f"Kill {kill + 1}: {name}, {moment}, after step {live.step}.", flush=True)
+            victim.kill()
+            assert live.end(90).code == (-9 if victim is live.process else 1)
+            assert live.left_behind() == []
+        assert max(folder.whole_checkpoints(), default=0) >= safe
+    with started(command, folder.path, tiny.environment(folder.path)) as live:
+        assert_same_training(live.end().ok(), unbroken)
+
+
+def _wait_for_a_moment(live, folder, safe, kind, chance):
+    if kind == 0:
+        time.sleep(chance.uniform(1, 30))
+        return "while it starts"
+    goal = safe + chance.randint(1, 8)
+    live.wait_until(lambda: live.step >= goal, pause=0.05)
+    if kind == 1:
+        live.children()
+        live.wait_until(folder.checkpoint(live.step + 1).exists, pause=0.001)
+        return "at a checkpoint"
+    time.sleep(chance.uniform(0, 2))
+    return "in a step"
+
+
+def _measured_run(command, folder, tiny):
+    """The run, and its processes' proportional set size by step."""
+    memory = []
+    with started(command, folder, tiny.environment(folder)) as live:
+        while live.process.poll() is None:
+            with suppress(psutil.Error):
+                memory.append(
+                    (live.step, sum(p.memory_full_info().pss for p in (live.process, *live.children())))
+                )
+            time.sleep(3)
+        return live.end().ok(), memory

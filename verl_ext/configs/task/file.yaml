@@ -1,0 +1,12 @@
+# @package _global_
+# The user's own data, at a length that a CPU can generate. The launcher
+# fills in the files from TRAIN_FILE and VAL_FILE.
+verl_ext:
+  overlong_buffer: 25
+
+data:
+  max_prompt_length: 512
+  max_response_length: 128
+  apply_chat_template_kwargs:
+    # Qwen3's thinking does not fit the response budget.
+    enable_thinking: false

@@ -1,0 +1,161 @@
+"""From the user's files to training and validation tables, and to Parquet."""
+
+import hashlib
+import re
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from verl_ext.data.cells import Messages
+from verl_ext.data.columns import Columns, Reading
+from verl_ext.data.numbers import is_number
+from verl_ext.data.problems import Account, Problem, Tally, read_problems
+from verl_ext.data.readers import open_sources
+from verl_ext.data.readers.arrow import FORMAT_KEY, FORMAT_VERSION
+from verl_ext.data.readers.records import Source
+from verl_ext.data.verl_table import verl_table
+from verl_ext.errors import UsageError
+from verl_ext.wording import one_line
+
+CountTokens = Callable[[Sequence[Messages]], list[int]]
+
+# Unless told otherwise, a tenth of the prompts is held out, and no more than a CPU validates in minutes.
+_VAL_SHARE, _VAL_PROMPTS = 0.1, 200
+_BATCH = 512
+_THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
+
+
+@dataclass(frozen=True)
+class Lengths:
+    count_tokens: CountTokens
+    limit: int | None = None
+
+
+@dataclass
+class Loaded:
+    """What one source held."""
+
+    source: Source
+    columns: Columns
+    account: Account
+    problems: list[Problem] = field(default_factory=list)
+    tokens: array = field(default_factory=lambda: array("i"))
+    not_numbers: Tally | None = None
+    digest: str = ""
+    """Of the prompts and answers, whatever the file's name, format and blank lines."""
+
+
+@dataclass
+class Prepared:
+    train: pa.Table
+    val: pa.Table | None
+    loaded: list[Loaded]
+    overlap: Tally | None
+    """Validation prompts that are also trained on."""
+
+
+def prepare(
+    train_name: str,
+    val_name: str | None,
+    reading: Reading,
+    val_fraction: float | None = None,
+    lengths: Lengths | None = None,
+) -> Prepared:
+    if val_fraction is not None and not 0 <= val_fraction < 1:
+        raise UsageError(f"--val-fraction {val_fraction:g} must be 0, or a share below 1 such as 0.1.")
+    if val_name and val_fraction is not None:
+        raise UsageError("--val-file and --val-fraction each say what to validate on. Give one.")
+    train_source, val_source = open_sources(train_name, reading)
+    if val_name:
+        whole, held_out = open_sources(val_name, reading)
+        val_source = held_out or whole
+    train = _load(train_source, reading, lengths)
+    if val_source is None or val_fraction is not None:
+        kept, aside = _split(train.problems, val_fraction)
+        val_table = verl_table(aside, train.columns, train_source) if aside else None
+        return Prepared(verl_table(kept, train.columns, train_source), val_table, [train], None)
+    val = _load(val_source, reading, lengths)
+    trained = {problem.key for problem in train.problems}
+    both = [problem.place for problem in val.problems if problem.key in trained]
+    tables = [verl_table(part.problems, part.columns, part.source) for part in (train, val)]
+    return Prepared(tables[0], tables[1], [train, val], Tally(len(both), both[0]) if both else None)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    metadata = {**(table.schema.metadata or {}), FORMAT_KEY: str(FORMAT_VERSION)}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("wb") as file:
+                pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=50_000)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror or error}. Choose another folder.") from None
+
+
+def is_prepared(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return FORMAT_KEY in (pq.read_schema(file).metadata or {})
+    except (pa.ArrowException, OSError):
+        return False
+
+
+def _load(source: Source, reading: Reading, lengths: Lengths | None) -> Loaded:
+    account = Account()
+    columns, problems = read_problems(source, reading, account)
+    loaded, digest = Loaded(source, columns, account), hashlib.sha256()
+    for problem, tokens in _measured(problems, lengths, source):
+        digest.update(problem.key + problem.answer.encode(errors="replace"))
+        if lengths is not None:
+            if lengths.limit is not None and tokens > lengths.limit:
+                account.drop(f"a prompt of more than {lengths.limit} tokens", problem.place)
+                continue
+            loaded.tokens.append(tokens)
+        loaded.problems.append(problem)
+        if not is_number(problem.answer):
+            first = f"{problem.place}: {one_line(problem.answer, 60)!r}"
+            loaded.not_numbers = loaded.not_numbers or Tally(0, first)
+            loaded.not_numbers.rows += 1
+        elif source.decimal_commas and _THOUSANDS_OR_DECIMAL.fullmatch(problem.answer):
+            account.remark("graded with a comma for thousands and a point for decimals", problem.place)
+    if not loaded.problems:
+        reasons = "; ".join(f"{tally.rows:,} with {reason}" for reason, tally in account.dropped.items())
+        raise UsageError(f"{source.name} has no usable row: {reasons}. Check its columns and lengths.")
+    loaded.digest = digest.hexdigest()[:12]
+    return loaded
+
+
+def _measured(
+    problems: Iterator[Problem], lengths: Lengths | None, source: Source
+) -> Iterator[tuple[Problem, int]]:
+    while batch := list(islice(problems, _BATCH)):
+        yield from zip(batch, _counts(batch, lengths, source) if lengths else [0] * len(batch), strict=True)
+
+
+def _counts(batch: list[Problem], lengths: Lengths, source: Source) -> list[int]:
+    try:
+        return lengths.count_tokens([problem.messages for problem in batch])
+    except Exception as error:
+        if len(batch) > 1:
+            return [_counts([problem], lengths, source)[0] for problem in batch]
+        raise UsageError(
+            f"{source.name}, {batch[0].place}: the model's chat template refuses this prompt: "
+            f"{one_line(str(error))}. Change its messages."
+        ) from error
+
+
+def _split(problems: list[Problem], fraction: float | None) -> tuple[list[Problem], list[Problem]]:
+    """By the prompts' digests: the order of the rows does not matter, and repeats stay on one side."""
+    keys = sorted({problem.key for problem in problems})
+    wanted = min(len(keys) * _VAL_SHARE, _VAL_PROMPTS) if fraction is None else len(keys) * fraction
+    held_out = set(keys[: min(max(round(wanted), 1), len(keys) - 1)] if wanted else ())
+    return [p for p in problems if p.key not in held_out], [p for p in problems if p.key in held_out]

@@ -1,0 +1,122 @@
+"""CSV and TSV."""
+
+import csv
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from verl_ext.data.columns import Reading, missing_column
+from verl_ext.data.readers.records import (
+    HEADER_ROWS,
+    ROW_CHARACTERS,
+    Record,
+    Source,
+    bounded_lines,
+    encoding_of,
+    header_names,
+    header_place,
+    too_long,
+)
+from verl_ext.errors import UsageError
+from verl_ext.wording import count
+
+_SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+
+
+class _BadQuotes(UsageError):
+    pass
+
+
+def read_delimited(path: Path, reading: Reading) -> Source:
+    notes: list[str] = []
+    encoding = encoding_of(path, reading, notes)
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS + 1))
+    separator, skipped, names = _find_header(path, encoding, reading)
+    notes.append(f"separated by {_SEPARATORS[separator]}")
+    notes += [f"{count(skipped, 'line')} above the header"] if skipped else []
+    quoted = separator != "\t" or _quotes_pair_up(path, encoding, skipped)
+    notes += [] if quoted else ["quotes are text"]
+
+    def records() -> Iterator[Record]:
+        short = []
+        for line, cells in _rows(path, encoding, separator, skipped + 1, quoted):
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise UsageError(
+                    f"{path}, line {line}: {len(cells)} fields under a header of {len(names)}. "
+                    f"Put a field that holds {_SEPARATORS[separator]} in double quotes."
+                )
+            if any(cell.strip() for cell in cells):
+                short += [line] * (len(cells) < len(names))
+                cells += [""] * (len(names) - len(cells))
+                yield Record(f"line {line}", {n: cell for n, cell in zip(names, cells, strict=False) if n})
+        # Among such rows, one with an unquoted separator looks whole.
+        if short:
+            notes.append(
+                f"warning: {count(len(short), 'row')} with too few fields (first at line {short[0]})"
+            )
+
+    return Source(str(path), records(), notes, decimal_commas=separator == ";")
+
+
+def _find_header(path: Path, encoding: str, reading: Reading) -> tuple[str, int, list[str]]:
+    """The separator, the number of lines above the header, and the header."""
+    with path.open(encoding=encoding) as file:
+        lines = [line.replace("\0", "") for line in islice(bounded_lines(file, path), HEADER_ROWS)]
+    first = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
+    tables = {
+        separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines]
+        for separator in (first, *_SEPARATORS)
+    }
+    places = {separator: header_place(rows, reading) for separator, rows in tables.items()}
+    separator = max(places, key=lambda separator: places[separator][0])
+    score, index = places[separator]
+    if not score:
+        widest = max((row for rows in tables.values() for row in rows[:5]), key=len)
+        raise missing_column("prompt", reading.prompt_column, widest, str(path))
+    return separator, index, header_names(tables[separator][index], f"{path}, line {index + 1}")
+
+
+def _quotes_pair_up(path: Path, encoding: str, skipped: int) -> bool:
+    """Spreadsheets quote in TSV as in CSV. Most programs write TSV with no quoting at all."""
+    spans_lines = False
+    try:
+        for _, cells in _rows(path, encoding, "\t", skipped + 1, quoted=True):
+            spans_lines |= any("\n" in cell for cell in cells)
+    except _BadQuotes:
+        if spans_lines:
+            raise
+        return False
+    return True
+
+
+def _rows(
+    path: Path, encoding: str, separator: str, skipped: int, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    # csv's strict mode rejects a space after a closing quote, and its lax mode swallows a stray quote.
+    field = rf'(?: *"[^"]*(?:""[^"]*)*" *|(?! *")[^{re.escape(separator)}\n]*)'
+    well_formed = re.compile(rf"{field}(?:{re.escape(separator)}{field})*\n?").fullmatch
+    taken: list[str] = []
+    line, size = skipped + 1, 0
+
+    def remembered(lines: Iterator[str]) -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            if (size := size + len(text)) > ROW_CHARACTERS:
+                raise too_long(f"{path}, line {line}")
+            taken.append(text.replace("\0", ""))
+            yield taken[-1]
+
+    with path.open(encoding=encoding) as file:
+        lines = remembered(islice(bounded_lines(file, path), skipped, None))
+        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting):
+            text = "".join(taken)
+            if quoted and '"' in text and not well_formed(text):
+                raise _BadQuotes(
+                    f"{path}, line {line}: a field begins with a double quote and does not end with one. "
+                    'Put the whole field in quotes, and write each quote in it as "".'
+                )
+            yield line, cells
+            line, size = line + len(taken), 0
+            taken.clear()

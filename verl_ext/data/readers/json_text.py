@@ -1,0 +1,162 @@
+"""JSON and JSON Lines, told apart by their content."""
+
+import json
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from verl_ext.data.columns import Reading
+from verl_ext.data.readers.records import NESTING, Record, Source, bounded_lines, encoding_of
+from verl_ext.errors import UsageError
+
+_SPACE = re.compile(r"\s*")
+_PEEK_CHARACTERS = 4096
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = dict(pairs)
+    if len(values) < len(pairs):
+        seen: set[str] = set()
+        twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
+        raise ValueError(f"the key {twice!r} comes twice")
+    return values
+
+
+# Decimal keeps every digit of an answer.
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Decimal, strict=False)
+
+
+def read_json(path: Path, reading: Reading) -> Source:
+    notes: list[str] = []
+    encoding = encoding_of(path, reading, notes)
+
+    def records() -> Iterator[Record]:
+        by_line = _one_value_a_line(path, encoding)
+        for place, value in _lines(path, encoding) if by_line else _document(path, encoding, reading, notes):
+            _check_nesting(value, f"{path}, {place}")
+            if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+                value = {"messages": value}
+            if not isinstance(value, dict):
+                raise UsageError(
+                    f'{path}, {place}: a row must be an object, such as {{"question": …, "answer": …}}.'
+                )
+            yield Record(place, value)
+
+    return Source(str(path), records(), notes)
+
+
+def _one_value_a_line(path: Path, encoding: str) -> bool:
+    with path.open(encoding=encoding) as file:
+        if not file.read(_PEEK_CHARACTERS).lstrip().startswith("{"):
+            return False
+        file.seek(0)
+        # A .json file may be one long line, which is not a row.
+        lines = bounded_lines(file, path) if path.suffix.lower() != ".json" else file
+        first = list(islice(filter(str.strip, lines), 2))
+    return len(first) == 2 and first[0].rstrip().endswith("}")
+
+
+def _lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
+    with path.open(encoding=encoding) as file:
+        for number, line in enumerate(bounded_lines(file, path), start=1):
+            if text := line.strip():
+                value, end = _decode(text, 0, path, number)
+                if end < len(text):
+                    raise _not_json(path, number, "there is more after the row's end")
+                yield f"line {number}", value
+
+
+def _document(path: Path, encoding: str, reading: Reading, notes: list[str]) -> Iterator[tuple[str, Any]]:
+    """A list of rows, rows one after another, or one object that holds them."""
+    with path.open(encoding=encoding) as file:
+        text = file.read()
+    line, position = 1, 0
+
+    def advance(to: int) -> str:
+        """Move to the next character from `to` on that is not a space, and return it."""
+        nonlocal line, position
+        to = _SPACE.match(text, to).end()  # type: ignore[union-attr]
+        line, position = line + text.count("\n", position, to), to
+        return text[to : to + 1]
+
+    in_list = advance(0) == "["
+    if in_list:
+        advance(position + 1)
+    first = True
+    while text[position : position + 1] != ("]" if in_list else ""):
+        (value, end), place = _decode(text, position, path, line), f"line {line}"
+        following = advance(end)
+        if first and not in_list and not following and isinstance(value, dict):
+            yield from _held_rows(value, path, reading, notes) or [(place, value)]
+            return
+        yield place, value
+        first = False
+        if following == ",":
+            advance(position + 1)
+        elif in_list and following != "]":
+            raise _not_json(path, line, "a comma or the list's end is missing")
+    if in_list and advance(position + 1):
+        raise _not_json(path, line, "there is more after the list's end")
+
+
+def _held_rows(
+    holder: dict[str, Any], path: Path, reading: Reading, notes: list[str]
+) -> list[tuple[str, Any]]:
+    """{"data": [rows]}, {id: row}, or by column, as pandas writes."""
+    tables = {
+        name: rows
+        for name, rows in holder.items()
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict) and reading.header_score(rows[0])
+    }
+    if tables:
+        if (len(tables) > 1 or reading.sheet) and reading.sheet not in tables:
+            raise UsageError(f"{path} holds the lists {', '.join(map(repr, tables))}. Name one with --sheet.")
+        name = reading.sheet or next(iter(tables))
+        notes.append(f"the list {name!r}")
+        return [(f"item {number}", row) for number, row in enumerate(tables[name], start=1)]
+    if not all(isinstance(value, dict | list) for value in holder.values()):
+        return []
+    if not reading.header_score(holder):
+        return [(f"item {key!r}", row) for key, row in holder.items()]
+    if reading.header_score(holder) < 2:
+        return []
+    rows: dict[Any, dict[str, Any]] = {}
+    for name, column in holder.items():
+        for key, value in column.items() if isinstance(column, dict) else enumerate(column, start=1):
+            rows.setdefault(key, {})[name] = value
+    if len({len(column) for column in holder.values() if isinstance(column, list)}) > 1:
+        raise UsageError(f"{path}: its columns differ in length. Give each a value for every row.")
+    return [(f"item {key}", row) for key, row in rows.items()]
+
+
+def _decode(text: str, position: int, path: Path, line: int) -> tuple[Any, int]:
+    try:
+        return _DECODER.raw_decode(text, position)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise _not_json(path, line + text.count("\n", position, error.pos), cause) from None
+    except RecursionError:
+        raise _too_deep(f"{path}, line {line}") from None
+    except (ValueError, ArithmeticError) as error:
+        raise _not_json(path, line, str(error).partition(";")[0]) from None
+
+
+def _check_nesting(value: Any, where: str) -> None:
+    level = [value]
+    for _ in range(NESTING + 1):
+        holders = [item for item in level if isinstance(item, dict | list)]
+        if not holders:
+            return
+        level = [inner for item in holders for inner in (item.values() if isinstance(item, dict) else item)]
+    raise _too_deep(where)
+
+
+def _too_deep(where: str) -> UsageError:
+    return UsageError(f"{where}: a row may be nested {NESTING} levels deep. Flatten or remove this one.")
+
+
+def _not_json(path: Path, line: int, cause: str) -> UsageError:
+    return UsageError(f"{path}, line {line}: this is not valid JSON: {cause}. Repair or remove it.")

@@ -1,0 +1,58 @@
+"""The rows of a comparison: each makes one number of a run."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from verl_ext.runs.curves import ACCURACY, ENTROPY, GENERATION_KL, REWARD
+
+
+@dataclass(frozen=True)
+class Measure:
+    label: str
+    patterns: Sequence[str]
+    """Names of one metric, ours first and then stock verl's."""
+    reduce: Callable[[list[float]], float] = fmean
+    better: int = 0
+    """1 if more is better, -1 if less is, and 0 if neither."""
+    heavy_tailed: bool = False
+
+
+def _final(values: list[float]) -> float:
+    return values[-1]
+
+
+def _last_10(values: list[float]) -> float:
+    return fmean(values[-10:])
+
+
+def _mechanism(
+    name: str, reduce: Callable[[list[float]], float] = fmean, heavy: bool = False
+) -> dict[str, Measure]:
+    return {name: Measure(name, [f"actor/{name}"], reduce, heavy_tailed=heavy)}
+
+
+MEASURES = {
+    "average_reward": Measure("average training reward", [REWARD], better=1),
+    "last_10_reward": Measure("training reward, last 10 steps", [REWARD], _last_10, better=1),
+    "final_accuracy": Measure("final validation accuracy", [ACCURACY], _final, better=1),
+    "average_accuracy": Measure("average validation accuracy", [ACCURACY], better=1),
+    "final_generation_kl": Measure("final generation KL", GENERATION_KL, _final, better=-1),
+    "average_generation_kl": Measure("average generation KL", GENERATION_KL, better=-1, heavy_tailed=True),
+    "average_step_time": Measure("average step time, s", ["timing_s/step"], better=-1, heavy_tailed=True),
+    "last_10_step_time": Measure("step time, last 10 steps, s", ["timing_s/step"], _last_10, better=-1),
+    "response_length": Measure("average response length", ["response_length/mean"]),
+    "validation_response_length": Measure(
+        "average validation response length", ["val-aux/response_length/mean"]
+    ),
+    "final_entropy": Measure("final entropy", ENTROPY, _final),
+    **_mechanism("probs_ratio_max", max),
+    **_mechanism("probs_ratio_clamped_max", max),
+    **_mechanism("pg_clipfrac"),
+    **_mechanism("pg_clipfrac_lower"),
+    **_mechanism("grpo_would_clip_frac"),
+    **_mechanism("would_clip_and_low_prob_frac"),
+    **_mechanism("policy_kl_error", heavy=True),
+    **_mechanism("token_mult_prob_error", heavy=True),
+    **_mechanism("grad_norm", heavy=True),
+}

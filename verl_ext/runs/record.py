@@ -1,0 +1,35 @@
+"""The part of a finished run that a comparison needs, small enough for version control."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import yaml
+
+from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.settings import without_location
+
+_SAMPLES = 3
+
+
+def record_run(run: RunFolder, target: Path) -> None:
+    """A run folder without logs, checkpoints and its own path, and with a few of its responses."""
+    draft = RunFolder(target.with_name(f".{target.name}.draft"))
+    shutil.rmtree(draft.path, ignore_errors=True)
+    draft.validation_file(0).parent.mkdir(parents=True)
+    config = without_location(run.read_config() or {})
+    # A line for each section.
+    lines = (
+        yaml.safe_dump({key: value}, default_flow_style=True, width=sys.maxsize)
+        for key, value in config.items()
+    )
+    draft.config_file.write_text("".join(f"{line.strip()[1:-1]}\n" for line in lines), encoding="utf-8")
+    shutil.copyfile(run.metrics_file, draft.metrics_file)
+    validated = [step for step in run.read_metrics() if run.validation_file(step).exists()]
+    for step in {*validated[:1], *validated[-1:]}:
+        rows = sorted(run.validation_samples(step), key=lambda row: row["input"])[:_SAMPLES]
+        kept = (json.dumps({key: row[key] for key in ("input", "output", "score")}) + "\n" for row in rows)
+        draft.validation_file(step).write_text("".join(kept), encoding="utf-8")
+    shutil.rmtree(target, ignore_errors=True)
+    draft.path.rename(target)
