@@ -30,7 +30,7 @@ def try_reward(config: DictConfig, data: UserData) -> list[str]:
         return []
     if (function.path, function.name) == (BUILT_IN_REWARDS, GRADERS["numeric"]) and not data.files:
         return []
-    own = OmegaConf.to_container(function.get("reward_kwargs") or OmegaConf.create(), resolve=True)
+    own: Any = OmegaConf.to_container(function.get("reward_kwargs") or OmegaConf.create(), resolve=True)
     trials = [
         (row, response)
         for row in _first_rows(config, data)
@@ -47,7 +47,7 @@ def try_reward(config: DictConfig, data: UserData) -> list[str]:
                 "ground_truth": row["reward_model"].get("ground_truth"),
                 "extra_info": extra | {"num_turns": 2, "rollout_reward_scores": {}},
             }
-            result = loop.run_until_complete(guard.score(**arguments | own))  # type: ignore[operator]
+            result = loop.run_until_complete(guard.score(**arguments | own))
             if isinstance(result, dict) and ERROR_KEY in result:
                 place = extra.get("origin") or f"the row of index {extra.get('index')}"
                 failures.append(

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from verl_ext.data.columns import Reading, missing_column
 from verl_ext.data.readers.records import (
@@ -109,7 +110,7 @@ def _rows(
 
     with path.open(encoding=encoding) as file:
         lines = remembered(islice(bounded_lines(file, path), skipped, None))
-        quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
         for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting):
             text = "".join(taken)
             if quoted and '"' in text and not well_formed(text):
