@@ -4,6 +4,7 @@ import os
 import secrets
 import signal
 import site
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -125,6 +126,11 @@ def _private_home(config: DictConfig, worker_command: str | None) -> Iterator[No
                 "_temp_dir": private,
                 "runtime_env": {"env_vars": {"HOME": home}, "py_executable": worker_command},
             },
+        )
+        # It is a child too, and so is ended with the others.
+        subprocess.Popen(
+            [sys.executable, "-m", "verl_ext.launch.sweeper", str(os.getpid()), private],
+            start_new_session=True,
         )
         # Packages installed with `pip --user` are found through the home directory too.
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
