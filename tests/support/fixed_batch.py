@@ -90,7 +90,7 @@ def actor_config(loss_mode, policy_loss=None, **settings):
     )
 
 
-def fsdp_worker(model, strategy="fsdp2", worker_class=None):
+def fsdp_worker(model):
     """Its learning rate is 0, so that every case meets the same weights."""
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
@@ -105,12 +105,12 @@ def fsdp_worker(model, strategy="fsdp2", worker_class=None):
             enable_gradient_checkpointing=False,
         ),
         engine_config=FSDPEngineConfig(
-            strategy=strategy, mixed_precision={"param_dtype": "fp32"}, use_torch_compile=False
+            strategy="fsdp2", mixed_precision={"param_dtype": "fp32"}, use_torch_compile=False
         ),
         optimizer_config=FSDPOptimizerConfig(lr=0.0, clip_grad=1e9, total_training_steps=1),
         checkpoint_config=CheckpointConfig(),
     )
-    worker = (worker_class or TrainingWorker)(config)
+    worker = TrainingWorker(config)
     worker.reset()
     return worker
 
