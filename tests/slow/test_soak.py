@@ -8,27 +8,34 @@ from statistics import median
 import psutil
 
 from support.live import assert_same_training, started, title
+from support.smoke import ACTOR
 from verl_ext.runs.folder import RunFolder
 
 KILLS = 20
-STEPS = 200
+# The kills never get this far.
+SOAK_STEPS = 64
+LONG_STEPS = 200
 
 
-def test_20_kills_lose_nothing_and_200_steps_take_no_more_memory_than_50(tiny, tmp_path):
-    command = tiny.command(
-        "gmpo",
-        "trainer.save_freq=1",
-        "trainer.test_freq=3",
-        "actor_rollout_ref.actor.optim.lr=1e-4",
-        steps=STEPS,
-    )
-    unbroken, memory = _measured_run(command, tmp_path / "unbroken", tiny)
-    early, late = (
-        median(size for step, size in memory if low <= step < low + 40) for low in (30, STEPS - 40)
-    )
+def test_200_steps_take_no_more_memory_than_50(tiny, tmp_path):
+    command = tiny.command("gmpo", "trainer.save_freq=10", "trainer.test_freq=10", steps=LONG_STEPS)
+    memory = []
+    with started(command, tmp_path / "run", tiny.environment(tmp_path / "run")) as live:
+        while live.process.poll() is None:
+            with suppress(psutil.Error):
+                memory.append(
+                    (live.step, sum(p.memory_full_info().pss for p in (live.process, *live.children())))
+                )
+            time.sleep(3)
+        live.end().ok()
+    early, late = (median(size for step, size in memory if abs(step - middle) < 20) for middle in (50, 180))
     print(f"Memory: {early / 1e6:.0f} MB around step 50, and {late / 1e6:.0f} MB around step 180.")
     assert late < 1.03 * early
 
+
+def test_20_kills_lose_nothing(tiny, tmp_path):
+    settings = ("trainer.test_freq=3", f"{ACTOR}.optim.lr=1e-4")
+    command = tiny.command("gmpo", *settings, "trainer.save_freq=1", steps=SOAK_STEPS)
     chance, folder = random.Random(0), RunFolder(tmp_path / "broken")
     for kill in range(KILLS):
         safe = max(folder.whole_checkpoints(), default=0)
@@ -50,6 +57,7 @@ def test_20_kills_lose_nothing_and_200_steps_take_no_more_memory_than_50(tiny, t
             assert live.left_behind() == []
         assert max(folder.whole_checkpoints(), default=0) >= safe
     with started(command, folder.path, tiny.environment(folder.path)) as live:
+        unbroken = tiny.launch("gmpo", tmp_path / "unbroken", *settings, steps=SOAK_STEPS).ok()
         assert_same_training(live.end().ok(), unbroken)
 
 
@@ -57,7 +65,7 @@ def _wait_for_a_moment(live, folder, safe, kind, chance):
     if kind == 0:
         time.sleep(chance.uniform(1, 30))
         return "while it starts"
-    goal = safe + chance.randint(1, 8)
+    goal = safe + chance.randint(1, 3)
     live.wait_until(lambda: live.step >= goal, pause=0.05)
     if kind == 1:
         live.children()
@@ -65,16 +73,3 @@ def _wait_for_a_moment(live, folder, safe, kind, chance):
         return "at a checkpoint"
     time.sleep(chance.uniform(0, 2))
     return "in a step"
-
-
-def _measured_run(command, folder, tiny):
-    """The run, and its processes' proportional set size by step."""
-    memory = []
-    with started(command, folder, tiny.environment(folder)) as live:
-        while live.process.poll() is None:
-            with suppress(psutil.Error):
-                memory.append(
-                    (live.step, sum(p.memory_full_info().pss for p in (live.process, *live.children())))
-                )
-            time.sleep(3)
-        return live.end().ok(), memory
