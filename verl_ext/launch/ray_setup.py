@@ -19,7 +19,7 @@ import verl_ext
 from verl_ext.launch.machine import local_ranks
 from verl_ext.launch.native import keep_freed_memory
 from verl_ext.launch.variables import Launch
-from verl_ext.overrides import flatten
+from verl_ext.overrides import by_key, flatten
 
 # Libraries read these as they are imported. A user's own value is kept.
 _NO_TELEMETRY = {
@@ -62,6 +62,9 @@ def prepare_environment(launch: Launch) -> None:
         keep_freed_memory()
     if launch.cluster is None:
         os.environ.update(_LOCAL)
+        # Ray keeps a record of every call, a megabyte a step, that only its dashboard and timeline read.
+        if "ray_kwargs.timeline_json_file" not in by_key(launch.overrides):
+            os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
         # Where Ray asks for a token, it would otherwise store one in the user's home.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
