@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,9 @@ def run(_options: Namespace) -> tuple[dict[str, float], Any]:
         [name, *(f"{run['seconds']:.1f} s, {run['memory']:.2f} GB" for run in runs)]
         for name, runs in results.items()
     ]
-    print_table("verl-ext data", ["file", *(f"{rows:,} rows" for rows in SIZES)], rows)
+    print_table(
+        "verl-ext data: CPU time and peak memory", ["file", *(f"{rows:,} rows" for rows in SIZES)], rows
+    )
     return {}, results
 
 
@@ -43,12 +44,11 @@ def _measure(file: Path, tokens: bool) -> dict[str, float]:
     # Written by another process, because a child's peak memory starts at its parent's.
     subprocess.run([sys.executable, __file__, file], check=True)
     command = [sys.executable, "-m", "verl_ext", "data", file, "--out", file.with_suffix("")]
-    start = time.perf_counter()
     with subprocess.Popen([*command, *["--no-tokens"] * (not tokens)], stdout=subprocess.DEVNULL) as process:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"verl-ext data failed on {file.name}.")
-    return {"seconds": time.perf_counter() - start, "memory": usage.ru_maxrss / 2**20}
+    return {"seconds": usage.ru_utime + usage.ru_stime, "memory": usage.ru_maxrss / 2**20}
 
 
 def _write(file: Path) -> None:
