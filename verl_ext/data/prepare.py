@@ -122,8 +122,8 @@ def _load(source: Source, reading: Reading, lengths: Lengths | None) -> Loaded:
             loaded.tokens.append(tokens)
         loaded.problems.append(problem)
         if not is_number(problem.answer):
-            first = f"{problem.place}: {one_line(problem.answer, 60)!r}"
-            loaded.not_numbers = loaded.not_numbers or Tally(0, first)
+            if loaded.not_numbers is None:
+                loaded.not_numbers = Tally(0, f"{problem.place}: {one_line(problem.answer, 60)!r}")
             loaded.not_numbers.rows += 1
         elif source.decimal_commas and _THOUSANDS_OR_DECIMAL.fullmatch(problem.answer):
             account.remark("graded with a comma for thousands and a point for decimals", problem.place)

@@ -19,7 +19,7 @@ _PATHS = {"MODEL_PATH": "actor_rollout_ref.model.path", "RUN_DIR": "verl_ext.run
 # For a plan made on a machine that has none.
 GPUS_IN_A_NODE = 8
 
-VARIABLES: tuple[str, ...] = (
+VARIABLES = (
     *_GROUPS,
     *_PATHS,
     *_MEGATRON_SIZES,
@@ -27,8 +27,10 @@ VARIABLES: tuple[str, ...] = (
     "NGPUS_PER_NODE",
     "ROLLOUT_TP",
     "MAX_LAG",
+    "TRAIN_FILE",
+    "VAL_FILE",
+    "REWARD",
 )
-VARIABLES += ("TRAIN_FILE", "VAL_FILE", "REWARD")
 BUILT_IN_REWARDS = f"pkg://{grading.__name__}"
 
 
