@@ -57,7 +57,8 @@ scales:
       actor_rollout_ref.actor:
         ppo_mini_batch_size: 2
         optim.lr: 5e-6
-      trainer.total_training_steps: 8
-      trainer.test_freq: 4
+      data.val_max_samples: 100
+      trainer.total_training_steps: 6
+      trainer.test_freq: 3
       # A run takes minutes, and its checkpoint 1.6 GB.
       trainer.save_freq: -1
