@@ -15,4 +15,4 @@ scales:
       actor_rollout_ref.actor.optim.lr: 1e-6
   cpu:
     overrides:
-      actor_rollout_ref.actor.optim.lr: 2e-5
+      actor_rollout_ref.actor.optim.lr: 6e-5
