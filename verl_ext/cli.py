@@ -54,6 +54,9 @@ def train(
     Reads MODEL_PATH, RUN_DIR, DEVICE, TRAIN_BACKEND, INFER_BACKEND, MODE, MAX_LAG, NNODES, NGPUS_PER_NODE,
     ROLLOUT_TP, TRAIN_TP, TRAIN_PP, TRAIN_EP, TRAIN_FILE, VAL_FILE and REWARD.
     """
+    from verl_ext.launch.native import use_one_arena
+
+    use_one_arena()
     from verl_ext.launch.train import train
 
     with _short_errors():

@@ -9,8 +9,8 @@ import platform
 _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_MAX_": (-4, 0),
     "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
-    "MALLOC_ARENA_MAX": (-8, 1),
 }
+_ARENA_MAX = -8
 
 
 def shorten_spinning() -> None:
@@ -21,10 +21,21 @@ def shorten_spinning() -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
+def use_one_arena() -> None:
+    """Only glibc's first arena can keep a freed block above 64 MB, and forked workers inherit the others.
+
+    Call before any thread starts, as one does when pyarrow is imported.
+    """
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
+
+
 def keep_freed_memory() -> None:
     """For this process, its copies and its children. A user's own values are kept."""
     if platform.libc_ver()[0] != "glibc":
         return
+    use_one_arena()
+    os.environ.setdefault("MALLOC_ARENA_MAX", "1")
     for name, (parameter, value) in _KEEP_FREED_MEMORY.items():
         if name not in os.environ:
             os.environ[name] = str(value)
