@@ -10,9 +10,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from verl_ext.launch.warning_feed import WarningFeed
 from verl_ext.runs.curves import ACCURACY, ANSWER_FOUND, REWARD, curve
 from verl_ext.runs.folder import Metrics, RunFolder
-from verl_ext.runs.health import findings
 from verl_ext.runs.samples import samples_at
 from verl_ext.runs.settings import settings_of_run
 from verl_ext.wording import one_line
@@ -34,18 +34,14 @@ def show_progress(console: Console, folder: RunFolder, first: int, last: int | N
     )
     task = bar.add_task("starting the workers", total=last, completed=first)
     done = threading.Event()
-
-    settings, warned = settings_of_run(folder.read_config() or {}), len(folder.read_warnings())
+    warnings = WarningFeed(folder, settings_of_run(folder.read_config() or {}))
 
     def follow() -> None:
-        nonlocal warned
         shown, size, began = first, -1, None
-        found = set()
         ended = False
         while not ended:
             ended = done.wait(_POLL_SECONDS)
-            for text in folder.read_warnings()[warned:]:
-                warned += 1
+            for text in warnings.from_workers():
                 console.print(f"warning: {text}")
             if size == (size := folder.metrics_file.stat().st_size if folder.metrics_file.exists() else 0):
                 continue
@@ -62,10 +58,8 @@ def show_progress(console: Console, folder: RunFolder, first: int, last: int | N
                     console.print(f"step {step}/{last or '?'}  {status}")
                 if data.get("actor/nonfinite_frac"):
                     console.print(f"warning: step {step} masked tokens that held NaN or infinity.")
-            for finding in findings(metrics, settings, ended=shown == last):
-                if finding.kind not in found:
-                    found.add(finding.kind)
-                    console.print(f"warning: {finding}")
+            for text in warnings.from_metrics(metrics, ended=shown == last):
+                console.print(f"warning: {text}")
 
     follower = threading.Thread(target=follow, daemon=True)
     if console.is_terminal:

@@ -14,7 +14,7 @@ from verl_ext.runs.intervals import Difference, difference
 from verl_ext.runs.loading import Run
 from verl_ext.runs.matching import describe_matching
 from verl_ext.runs.measures import MEASURES, Measure
-from verl_ext.runs.samples import samples_at
+from verl_ext.runs.samples import first_and_last_sampled, samples_at
 from verl_ext.runs.verdict import verdict
 from verl_ext.wording import count
 
@@ -188,10 +188,7 @@ def _bands(curves: Curves) -> dict[str, list[dict[str, float]]]:
 def _samples(arms: Arms, within: range) -> Iterator[dict[str, Any]]:
     for arm, (run, *_) in arms.items():
         folder = RunFolder(run.path)
-        validated = [
-            step for step in run.metrics if step in within and folder.validation_file(step).is_file()
-        ]
-        steps = sorted({*validated[:1], *validated[-1:]})
+        steps = first_and_last_sampled(folder, (step for step in run.metrics if step in within))
         for sample in samples_at(folder, steps, _SAMPLES):
             responses = [
                 {"step": step, "text": text, "reward": reward}

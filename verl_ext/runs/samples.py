@@ -1,7 +1,7 @@
 """The same validation prompts, answered at several steps."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from verl_ext.runs.folder import RunFolder
@@ -12,6 +12,11 @@ class Sample:
     prompt: str
     responses: list[tuple[str, float]]
     """Text and reward, for each step."""
+
+
+def first_and_last_sampled(folder: RunFolder, steps: Iterable[int]) -> list[int]:
+    sampled = [step for step in steps if folder.validation_file(step).is_file()]
+    return sorted({*sampled[:1], *sampled[-1:]})
 
 
 def samples_at(folder: RunFolder, steps: Sequence[int], limit: int) -> list[Sample]:

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from verl_ext.launch.study.planning import Arm, Job, finished_folder
 from verl_ext.launch.study.runners import Running
+from verl_ext.launch.warning_feed import WarningFeed
 from verl_ext.runs.curves import REWARD
-from verl_ext.runs.health import findings
 from verl_ext.runs.record import record_run
 from verl_ext.wording import one_line
 
@@ -65,7 +65,7 @@ class _Progress:
         }
         # A folder's records from an earlier start are dropped only once the new one is under way.
         self._stamps = {job.folder: self._stamp(job) for job in jobs}
-        self._said: set[tuple[str, str]] = set()
+        self._warnings = {job.folder: WarningFeed(job.folder, arms[job.arm].settings) for job in jobs}
         self._began, self._steps_done = time.monotonic(), 0
 
     def update(self, job: Job) -> None:
@@ -85,12 +85,9 @@ class _Progress:
             f"[{self._runs - len(self._left)}/{self._runs} runs ended, "
             f"{timedelta(seconds=round(seconds))} left]"
         )
-        warnings = {text: text for text in job.folder.read_warnings()}
-        warnings |= {f.kind: str(f) for f in findings(metrics, arm.settings, ended=step >= arm.steps)}
-        for kind, text in warnings.items():
-            if (str(job), kind) not in self._said:
-                self._said.add((str(job), kind))
-                self._console.print(f"{job}: warning: {text}")
+        warnings = self._warnings[job.folder]
+        for text in (*warnings.from_workers(), *warnings.from_metrics(metrics, ended=step >= arm.steps)):
+            self._console.print(f"{job}: warning: {text}")
 
     def end(self, job: Job) -> None:
         del self._left[job.folder]
