@@ -3,6 +3,10 @@
 import hashlib
 import inspect
 import pkgutil
+import sys
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -49,6 +53,25 @@ def test_transfer_queue_finds_its_controller_only_through_what_we_patch():
     assert 'ray.get_actor("TransferQueueController", namespace=' in source
     assert "TransferQueueController.options(" in source
     assert all(hasattr(held, "__wrapped__") for held in (interface.ray, interface.TransferQueueController))
+
+
+def test_a_local_runs_weights_reach_vllm_through_its_own_folder(monkeypatch):
+    # The package needs vLLM, and this one module of it does not.
+    package = ModuleType("verl.workers.rollout.vllm_rollout")
+    folder = Path(import_module("verl.workers.rollout").__file__).with_name("vllm_rollout")
+    package.__path__ = [str(folder)]
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    transfer = import_module(f"{package.__name__}.bucketed_weight_transfer")
+    for caller in ("vllm_rollout.py", "utils.py"):
+        assert (folder / caller).read_text().count('f"ipc:///tmp/rl-colocate-zmq-{job_id}-') == 1
+
+    def sockets():
+        sender = transfer.BucketedWeightSender("ipc:///tmp/weights")
+        return {sender.zmq_handle, transfer.BucketedWeightReceiver("ipc:///tmp/weights", "cpu").zmq_handle}
+
+    assert sockets() == {"ipc:///tmp/weights"}
+    monkeypatch.setenv("VERL_EXT_SOCKET_DIR", "/tmp/run")
+    assert sockets() == {"ipc:///tmp/run/weights"}
 
 
 def test_the_cpu_rollout_resolves():

@@ -106,6 +106,24 @@ def _private_queue(interface: ModuleType) -> None:
     )
 
 
+def _private_weight_socket(transfer: ModuleType) -> None:
+    """Weights reach vLLM by a socket in /tmp named for the job's id, which is 1 in every new Ray."""
+
+    def move_socket(end: Any) -> None:
+        stock = end.__init__
+
+        @wraps(stock)
+        def init(self: Any, *args: Any, **kwargs: Any) -> None:
+            stock(self, *args, **kwargs)
+            if folder := os.environ.get("VERL_EXT_SOCKET_DIR"):
+                self.zmq_handle = self.zmq_handle.replace("ipc:///tmp/", f"ipc://{folder}/")
+
+        end.__init__ = init
+
+    move_socket(transfer.BucketedWeightSender)
+    move_socket(transfer.BucketedWeightReceiver)
+
+
 PATCHES = (
     ("verl.workers.utils.losses", _exact_actor_loss),
     ("verl.utils.metric.utils", _weighted_metrics),
@@ -113,4 +131,5 @@ PATCHES = (
     ("verl.utils.fsdp_utils", _copied_old_policy),
     ("verl.workers.rollout", _cpu_rollout),
     ("transfer_queue.interface", _private_queue),
+    ("verl.workers.rollout.vllm_rollout.bucketed_weight_transfer", _private_weight_socket),
 )

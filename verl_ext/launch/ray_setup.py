@@ -123,12 +123,10 @@ def _private_home(config: DictConfig, worker_command: str | None) -> Iterator[No
     base = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="verl-ext-", dir=base, ignore_cleanup_errors=True) as private:
         Path(private, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        variables = {"HOME": home, "VERL_EXT_SOCKET_DIR": private}
         _fill_in(
             config,
-            {
-                "_temp_dir": private,
-                "runtime_env": {"env_vars": {"HOME": home}, "py_executable": worker_command},
-            },
+            {"_temp_dir": private, "runtime_env": {"env_vars": variables, "py_executable": worker_command}},
         )
         # It is a child too, and so is ended with the others.
         subprocess.Popen(
