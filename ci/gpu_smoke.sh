@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Verify a GPU stack: train a tiny model on every pair of back ends that is installed.
+# Verify a GPU stack: hold its gradients against the CPU's, and train a tiny model on each pair of back ends.
 # Arguments go to pytest, as in `bash ci/gpu_smoke.sh -k "fsdp2 and vllm"`.
 set -euo pipefail
 

@@ -1,4 +1,4 @@
-"""Put one fixed, ragged, off-policy batch through verl's TrainingWorker, on CPU ranks without Ray."""
+"""Put one fixed, ragged, off-policy batch through verl's TrainingWorker, on ranks without Ray."""
 
 import os
 import pickle
@@ -90,7 +90,7 @@ def actor_config(loss_mode, policy_loss=None, **settings):
     )
 
 
-def fsdp_worker(model):
+def fsdp_worker(model, strategy="fsdp2"):
     """Its learning rate is 0, so that every case meets the same weights."""
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
@@ -105,7 +105,11 @@ def fsdp_worker(model):
             enable_gradient_checkpointing=False,
         ),
         engine_config=FSDPEngineConfig(
-            strategy="fsdp2", mixed_precision={"param_dtype": "fp32"}, use_torch_compile=False
+            strategy=strategy,
+            mixed_precision={"param_dtype": "fp32"},
+            use_torch_compile=False,
+            # Or FSDP1 keeps its gradients in another order.
+            use_orig_params=True,
         ),
         optimizer_config=FSDPOptimizerConfig(lr=0.0, clip_grad=1e9, total_training_steps=1),
         checkpoint_config=CheckpointConfig(),
@@ -116,9 +120,9 @@ def fsdp_worker(model):
 
 
 def fsdp_gradient(worker):
-    return torch.cat(
-        [parameter.grad.full_tensor().flatten() for parameter in worker.engine.module.parameters()]
-    )
+    """FSDP1's is whole on one rank only."""
+    shards = [parameter.grad for parameter in worker.engine.module.parameters()]
+    return torch.cat([getattr(shard, "full_tensor", shard.detach)().flatten() for shard in shards]).cpu()
 
 
 def run_case(worker, case, read_gradient=fsdp_gradient):
@@ -159,8 +163,8 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
     return Outcome(gradients[0], logged)
 
 
-def run_fsdp_cases(model, cases):
-    worker = fsdp_worker(model)
+def run_fsdp_cases(model, cases, strategy="fsdp2"):
+    worker = fsdp_worker(model, strategy)
     embedded = []
     embedding = next(
         layer for layer in worker.engine.module.modules() if isinstance(layer, torch.nn.Embedding)
@@ -181,7 +185,7 @@ def assert_same_gradient(actual, expected):
     assert (actual - expected).norm() <= 1e-5 * expected.norm()
 
 
-def on_ranks(ranks, folder, function, *arguments):
+def on_ranks(ranks, folder, function, *arguments, gpu=False):
     """Call an importable function in a process for each rank, and return what rank 0 returns."""
     folder = Path(folder)
     (folder / "call.pickle").write_bytes(pickle.dumps((function, arguments)))
@@ -190,9 +194,11 @@ def on_ranks(ranks, folder, function, *arguments):
     paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
     shared = {
         "PYTHONPATH": os.pathsep.join(paths),
-        "VERL_PLATFORM": "cpu",
+        "VERL_PLATFORM": "nvidia" if gpu else "cpu",
+        "VERL_ENGINE_VENDOR": "verl_ext",
         "DIST_INIT_METHOD": "verlext://",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(ranks),

@@ -1,0 +1,46 @@
+"""Through FSDP on CUDA, every split gives the CPU's gradient and logs, with the savings and without."""
+
+import itertools
+
+import pytest
+import torch
+
+from support.fixed_batch import SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
+from verl_ext.integration.savings import Savings
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+LOSSES = ("geo_mean", "cispo", "dual_clip", "reinforce")
+ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
+WAYS = {
+    "plain": {"actor": ALL_TERMS},
+    "packed": {"actor": ALL_TERMS, "data": {"savings": Savings(shared_prompt=True, response_logits=True)}},
+    "all savings": {"data": {"savings": Savings(True, True, True, True)}},
+    "old policy": {"data": {"savings": Savings(True, True, True, True)}, "old_policy": "computed"},
+}
+CASES = {
+    (loss, way, split): Case(loss, split, **WAYS[way])
+    for loss, way, split in itertools.product(LOSSES, WAYS, SPLITS)
+}
+
+
+@pytest.fixture(scope="module")
+def on_cpu(tiny, tmp_path_factory):
+    return on_ranks(1, tmp_path_factory.mktemp("cpu"), run_fsdp_cases, tiny.model, CASES)
+
+
+@pytest.fixture(scope="module", params=["fsdp", "fsdp2"])
+def on_gpu(request, tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpu")
+    return on_ranks(1, folder, run_fsdp_cases, tiny.model, CASES, request.param, gpu=True)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("way", WAYS)
+def test_any_split_gives_the_cpus_gradient_and_logs(on_cpu, on_gpu, loss, way):
+    expected = on_cpu[loss, way, "whole"]
+    for split in SPLITS:
+        actual = on_gpu[loss, way, split]
+        assert_same_gradient(actual.gradient, expected.gradient)
+        assert actual.metrics == pytest.approx(expected.metrics, rel=1e-5, abs=1e-6)
+        assert actual.tokens == on_cpu[loss, way, split].tokens
