@@ -18,7 +18,8 @@ _UNPLANNED = ("WORKER_DIED", "NODE_DIED")
 
 
 def check_workers() -> None:
-    for actor in actors(job_id=ray.get_runtime_context().job_id, actor_state_name="DEAD").values():
+    job = ray.JobID.from_hex(ray.get_runtime_context().get_job_id())
+    for actor in actors(job_id=job, actor_state_name="DEAD").values():
         cause = actor["DeathCause"]
         reason = cause.actor_died_error_context.Reason.Name(cause.actor_died_error_context.reason)
         if reason in _UNPLANNED or cause.HasField("oom_context"):
