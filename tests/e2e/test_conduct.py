@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +17,8 @@ from verl_ext.overrides import literal
 GUARD = REPO / "tests" / "support" / "network_guard"
 # Whatever would keep a run quiet from the outside. The run must do it by itself.
 OUTSIDE_HELP = ("RAY_USAGE", "RAY_ENABLE", "GLOO_", "HF_", "VLLM_", "WANDB_", "DO_NOT_TRACK", "XDG_")
+# As verl prints the arguments of ray.init.
+SOCKET_FOLDER = r"'VERL_EXT_SOCKET_DIR': '([^']+)'"
 
 
 def guarded(environment, log):
@@ -61,6 +65,8 @@ def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
                 break
         second = run_command(command, folder, environment)
         started = launcher.children(recursive=True)
+        socket_folders = {Path(f) for f in re.findall(SOCKET_FOLDER, (folder / "train.log").read_text())}
+        assert [path.stat().st_mode & 0o777 for path in socket_folders] == [0o700]
         listening = [
             (p.name(), c.laddr.ip)
             for p in started

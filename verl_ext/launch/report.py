@@ -34,7 +34,8 @@ def show_progress(console: Console, folder: RunFolder, first: int, last: int | N
     )
     task = bar.add_task("starting the workers", total=last, completed=first)
     done = threading.Event()
-    warnings = WarningFeed(folder, settings_of_run(folder.read_config() or {}))
+    # Those of an earlier start were shown then.
+    warnings = WarningFeed(folder, settings_of_run(folder.read_config() or {}), len(folder.read_warnings()))
 
     def follow() -> None:
         shown, size, began = first, -1, None

@@ -8,16 +8,14 @@ from verl_ext.runs.health import findings
 
 
 class WarningFeed:
-    def __init__(self, folder: RunFolder, settings: Mapping[str, Any]) -> None:
-        self._folder, self._settings = folder, settings
-        # Those of an earlier start were shown then.
-        self._lines_read = len(folder.read_warnings())
+    def __init__(self, folder: RunFolder, settings: Mapping[str, Any], lines_read: int = 0) -> None:
+        self._folder, self._settings, self._lines_read = folder, settings, lines_read
         self._kinds_found: set[str] = set()
 
     def from_workers(self) -> list[str]:
         new = self._folder.read_warnings()[self._lines_read :]
         self._lines_read += len(new)
-        return new
+        return list(dict.fromkeys(new))
 
     def from_metrics(self, metrics: Metrics, ended: bool) -> Iterator[str]:
         for finding in findings(metrics, self._settings, ended):
