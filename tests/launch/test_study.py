@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.smoke import ACTOR, REPO
-from support.studies import tiny_study
+from support.studies import RECORDS, tiny_study
 from verl_ext.errors import RunFailed, UsageError
 from verl_ext.integration.compose import plain
 from verl_ext.launch import study as command
@@ -61,6 +61,12 @@ def test_every_recipe_dry_runs_at_both_scales_and_differs_in_the_loss_alone(run,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("study", RECORDS)
+def test_every_cpu_run_is_recorded_with_the_settings_of_todays_recipe(run, study):
+    plan = run(REPO / "recipe" / f"{study}.yaml", scale="cpu", dry_run=True, record=RECORDS[study])
+    assert re.search(r" (\d+) of \1 finished", plan)
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -91,7 +97,8 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
         job.folder.path.mkdir(parents=True, exist_ok=True)
         job.folder.write_config(plain(planning.check_arms([job], environ, 0, True)[job.arm].config), {})
         for step in () if job.arm in broken else (1, 2, 3):
-            job.folder.append_metrics(step, {"critic/score/mean": step})
+            job.folder.append_metrics(step, {"critic/score/mean": step, "actor/probs_ratio_max": 50})
+            job.folder.warn("a row was dropped")
         return SimpleNamespace(ended=lambda: True, output=lambda: "plan\nThe run failed: out of luck")
 
     monkeypatch.setattr(command, "LocalRun", start)
@@ -99,6 +106,8 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
     with pytest.raises(RunFailed, match="1 run failed: grpo, seed 0"):
         run(file)
     assert "grpo, seed 0: failed. The run failed: out of luck" in run.output.getvalue()
+    for warning in ("a row was dropped", "ratio outliers, from step 1"):
+        assert run.output.getvalue().count(f"cispo [é], seed 0: warning: {warning}") == 1
     assert "failed before its first step" in (tmp_path / "runs" / "tiny" / "report.md").read_text()
     broken.clear()
     assert "coincide on average training reward, in all 2 paired seeds" in run(file, seeds=2)

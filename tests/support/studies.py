@@ -4,12 +4,18 @@ import json
 
 import yaml
 
-from support.smoke import ACTOR
+from support.smoke import ACTOR, REPO
 from verl_ext.runs.folder import RunFolder
 
 ACCURACY = "val-core/gsm8k/acc/mean@1"
 REWARD = "critic/score/mean"
 LOSS = f"{ACTOR}.policy_loss.loss_mode"
+# Each study file of recipe/, and where its CPU runs are recorded.
+RECORDS = {
+    "cispo/cispo_sync": REPO / "recipe/cispo/results/sync",
+    "cispo/cispo_async": REPO / "recipe/cispo/results/async",
+    **{f"{name}/study": REPO / "recipe" / name / "results" for name in ("gmpo", "dual_clip", "reinforce")},
+}
 
 
 def tiny_study(tiny, folder, seeds=2):
