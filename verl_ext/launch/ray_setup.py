@@ -123,7 +123,9 @@ def _private_home(config: DictConfig, worker_command: str | None) -> Iterator[No
     base = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
     with tempfile.TemporaryDirectory(prefix="verl-ext-", dir=base, ignore_cleanup_errors=True) as private:
         Path(private, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        variables = {"HOME": home, "VERL_EXT_SOCKET_DIR": private}
+        # Ray opens its own folder to every user.
+        (sockets := Path(private, "sockets")).mkdir(mode=0o700)
+        variables = {"HOME": home, "VERL_EXT_SOCKET_DIR": str(sockets)}
         _fill_in(
             config,
             {"_temp_dir": private, "runtime_env": {"env_vars": variables, "py_executable": worker_command}},
