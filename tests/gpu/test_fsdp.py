@@ -5,13 +5,12 @@ import itertools
 import pytest
 import torch
 
-from support.fixed_batch import SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
+from support.fixed_batch import ALL_TERMS, SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
 from verl_ext.integration.savings import Savings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 LOSSES = ("geo_mean", "cispo", "dual_clip", "reinforce")
-ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
 WAYS = {
     "plain": {"actor": ALL_TERMS},
     "packed": {"actor": ALL_TERMS, "data": {"savings": Savings(shared_prompt=True, response_logits=True)}},

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from support.fixed_batch import SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
+from support.fixed_batch import ALL_TERMS, SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
 
-WITH_ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
 LOSSES = {
     "geo_mean": {"clip_ratio_low": 0.4, "clip_ratio_high": 0.4, "loss_agg_mode": "seq-mean-token-mean"},
     "cispo": {"clip_ratio_low": 1.0, "clip_ratio_high": 2.0},
@@ -14,7 +13,7 @@ LOSSES = {
     "vanilla": {},
 }
 CASES = {
-    (name, split): Case(name, split, settings | WITH_ALL_TERMS)
+    (name, split): Case(name, split, settings | ALL_TERMS)
     for name, settings in LOSSES.items()
     for split in SPLITS
 }

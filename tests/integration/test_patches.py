@@ -63,7 +63,7 @@ def test_a_local_runs_weights_reach_vllm_through_its_own_folder(monkeypatch):
     monkeypatch.setitem(sys.modules, package.__name__, package)
     transfer = import_module(f"{package.__name__}.bucketed_weight_transfer")
     # Pinned here, because only here can it be imported.
-    assert hashlib.sha256(Path(transfer.__file__).read_bytes()).hexdigest()[:12] == "b835c242156f"
+    assert digest(transfer.__name__) == "b835c242156f"
     for caller in ("vllm_rollout.py", "utils.py"):
         assert (folder / caller).read_text().count('f"ipc:///tmp/rl-colocate-zmq-{job_id}-') == 1
 

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from support.fixed_batch import ADVANTAGES, Case, assert_same_gradient, on_ranks, run_fsdp_cases
+from support.fixed_batch import ADVANTAGES, ALL_TERMS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
 from verl_ext.integration.savings import Savings
 
 ALL = Savings(True, True, True, True)
@@ -16,7 +16,6 @@ SIGNALS = {
 }
 ALONE = ("zero_advantage_rows", "shared_prompt", "response_logits")
 PACKED = Savings(shared_prompt=True, response_logits=True)
-ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
 
 CASES = {}
 for loss, signal in itertools.product(LOSSES, SIGNALS):

@@ -18,6 +18,7 @@ SPLITS = {
     "dynamic": {"use_dynamic_bsz": True, "max_token_len_per_gpu": 24},
 }
 ADVANTAGES = (1.2, -1.0, 0.0, -0.4, 0.4, -0.7, 1.3, 0.0)
+ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
 
 
 @dataclass

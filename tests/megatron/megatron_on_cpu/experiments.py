@@ -1,10 +1,9 @@
 """Everything that the tests look at, from one launch on two ranks and one on a single rank."""
 
 from megatron_on_cpu import jobs
-from support.fixed_batch import ADVANTAGES, SPLITS, Case, on_ranks
+from support.fixed_batch import ADVANTAGES, ALL_TERMS, SPLITS, Case, on_ranks
 
 GMPO = {"clip_ratio_low": 0.4, "clip_ratio_high": 0.4, "loss_agg_mode": "seq-mean-token-mean"}
-ALL_TERMS = {"entropy_coeff": 0.2, "use_kl_loss": True, "kl_loss_coef": 0.1}
 DR_GRPO = {"loss_agg_mode": "seq-mean-token-sum-norm", "loss_scale_factor": 16}
 OURS = {
     "geo_mean": {"loss_mode": "geo_mean", "actor": GMPO},
