@@ -1,5 +1,6 @@
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -10,12 +11,26 @@ pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
+RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("released/*/surface.json"))
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from support.smoke import Tiny
 
     return Tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def home(request, tmp_path, monkeypatch, restored_registries):
+    """The folder of a user of that release, who has just upgraded."""
+    from support.samples import unpack
+    from verl_ext.launch.variables import VARIABLES
+
+    for name in (*VARIABLES, "RAY_ADDRESS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(unpack(request.param, tmp_path / "home"))
+    return tmp_path / "home"
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -16,13 +17,14 @@ REPO = Path(__file__).parents[2]
 ACTOR = "actor_rollout_ref.actor"
 WITH_KL = (f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.001")
 TIMEOUT_SECONDS = 900
+MEASURED = re.compile("timing|perf/")
 
 
 @dataclass
 class Run:
     folder: Path
-    code: int
-    output: str
+    code: int = 0
+    output: str = ""
 
     @property
     def records(self):
@@ -93,6 +95,16 @@ def run_command(command, folder, environment):
         timeout=TIMEOUT_SECONDS,
     )
     return Run(folder, result.returncode, result.stdout)
+
+
+def numbers(record):
+    """What a step logged, less times and memory."""
+    return {name: value for name, value in record["data"].items() if not MEASURED.search(name)}
+
+
+def assert_logs_every_metric_of(run, other):
+    logged, expected = ({name for record in one.records for name in record["data"]} for one in (run, other))
+    assert expected - logged == set()
 
 
 def assert_reward_rises(run):

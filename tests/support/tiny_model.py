@@ -16,7 +16,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def make_tiny_model(folder, seed=0, **sizes):
+def make_tiny_model(folder, seed=0, width=64, **sizes):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(VOCABULARY)}, "<unknown>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(
@@ -26,8 +26,8 @@ def make_tiny_model(folder, seed=0, **sizes):
     tokenizer.save_pretrained(folder)
     config = LlamaConfig(
         vocab_size=len(VOCABULARY),
-        hidden_size=64,
-        intermediate_size=128,
+        hidden_size=width,
+        intermediate_size=2 * width,
         num_hidden_layers=2,
         num_attention_heads=2,
         num_key_value_heads=2,

@@ -1,0 +1,131 @@
+"""The second promise: what a user stored with a release opens whole."""
+
+import json
+import shlex
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+import torch
+from omegaconf import OmegaConf
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+from verl.trainer import main_ppo
+from verl.trainer.ppo.v1 import get_trainer_cls
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.import_utils import load_class_from_fqn, load_extern_object
+
+from support.planning import check
+from support.samples import ALL_STEPS, RUNS, STORED_STEPS, launcher_variables, train_arguments
+from support.smoke import ACTOR, Run, assert_logs_every_metric_of, numbers, run_command
+from support.weights import final_weights, flat
+from verl_ext.cli import app
+from verl_ext.errors import UsageError
+from verl_ext.integration.compose import compose_stock
+
+
+def verl_ext(*arguments):
+    result = CliRunner().invoke(app, arguments)
+    assert result.exit_code == 0, (result.output, result.exception)
+    return result.stdout
+
+
+def plan_to_go_on(home, name, *more, without=None):
+    _, algorithm, *overrides = (word for word in train_arguments(name, ALL_STEPS) if word != without)
+    variables = launcher_variables(home, RUN_DIR=name, **RUNS[name][1])
+    return check(*overrides, *more, algorithm=algorithm, **variables)
+
+
+def test_a_run_with_a_users_objective_goes_on_to_the_result_of_an_unbroken_one(home, tiny):
+    command = [sys.executable, "-m", "verl_ext", *train_arguments("run", ALL_STEPS)]
+    environment = tiny.environment(home / "run", **launcher_variables(home, **RUNS["run"][1]))
+    stored, unbroken = Run(home / "run").records, Run(home / "unbroken")
+    before = final_weights(Run(home / "run"))
+
+    run = run_command(command, home / "run", environment).ok()
+
+    assert f"Going on from step {STORED_STEPS}." in run.output
+    assert run.records[: len(stored)] == stored
+    assert run.steps == unbroken.steps
+    assert_logs_every_metric_of(run, unbroken)
+    # The samples come from another processor, which rounds in its own way.
+    for ours, theirs in zip(run.records[len(stored) :], unbroken.records[len(stored) :], strict=True):
+        expected = numbers(theirs)
+        assert {name: ours["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+    moved = (final_weights(unbroken) - before).norm()
+    assert moved > 0.1
+    assert (final_weights(run) - final_weights(unbroken)).norm() < 1e-2 * moved
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_same_command_is_taken_and_the_users_changes_are_not(home, name):
+    assert plan_to_go_on(home, name).warnings == []
+    with pytest.raises(UsageError, match=r"optim\.lr: 0\.004 there, 1e-05 now"):
+        plan_to_go_on(home, name, without=f"{ACTOR}.optim.lr=4e-3")
+    with pytest.raises(UsageError, match=r"would_clip_low: None there, 0\.5 now"):
+        plan_to_go_on(home, name, f"+{ACTOR}.policy_loss.would_clip_low=0.5")
+
+
+def test_a_key_that_the_user_added_cannot_be_dropped(home):
+    with pytest.raises(UsageError, match=r"width: 0\.1 there, None now"):
+        plan_to_go_on(home, "run", without=f"+{ACTOR}.policy_loss.width=0.1")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_is_exported(home, name):
+    verl_ext("export", name)
+    exported = load_file(f"{name}/export/step_{STORED_STEPS}/model.safetensors")
+    assert torch.equal(flat(exported), final_weights(Run(home / name)).bfloat16().float())
+
+
+def test_prepared_data_is_read_whole_and_its_source_gives_the_same_rows(home):
+    for source in ("prepared", "colours.csv"):
+        verl_ext("data", source, "--out", "again", "--no-tokens")
+        for split in ("train", "val"):
+            assert pq.read_table(f"again/{split}.parquet").equals(pq.read_table(f"prepared/{split}.parquet"))
+
+
+def test_a_study_finds_its_runs_finished_and_gives_the_same_report(home):
+    command = [
+        sys.executable,
+        "-m",
+        "verl_ext",
+        "study",
+        "study.yaml",
+        "--out",
+        "study",
+        "--record",
+        "records",
+    ]
+    assert "4 of 4 finished" in run_command(command, home / "study", None).ok().output
+    stored = json.loads((home / "report.json").read_text())
+    for text in (
+        (home / "study" / "report.json").read_text(),
+        verl_ext("compare", "records", "--format", "json"),
+    ):
+        assert_holds(json.loads(text), stored)
+
+
+def assert_holds(report, stored):
+    """A later release may add keys."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(report[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(report, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert report == pytest.approx(stored)
+
+
+def test_a_printed_command_passes_verls_checks_and_each_name_in_it_resolves(home):
+    """tests/slow/test_released.py trains with it."""
+    words = shlex.split((home / "plain_command.txt").read_text().replace("\\\n", ""))
+    config = compose_stock(words[words.index("verl.trainer.main_ppo") + 1 :])
+    OmegaConf.resolve(config)
+    main_ppo.validate_config(config=config, use_reference_policy=True, use_critic=False)
+    assert omega_conf_to_dataclass(config.actor_rollout_ref.actor).policy_loss.width == 0.1
+    for section in (config.data.custom_cls, config.reward.custom_reward_function):
+        assert load_extern_object(section.path, section.name).__name__ == section.name
+    assert load_class_from_fqn(config.actor_rollout_ref.rollout.agent.agent_loop_manager_class)
+    assert get_trainer_cls(config.trainer.v1.trainer_mode)
