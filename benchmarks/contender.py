@@ -5,7 +5,7 @@ import gc
 import os
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from measuring import default_job, peak_memory, reset_peak_memory
+from verl_ext.packing.layout import jagged
 from workloads import Group
 
 
@@ -77,16 +78,22 @@ class _Actor:
         from verl.workers.utils.losses import ppo_loss
         from verl.workers.utils.padding import response_from_nested
 
-        from verl_ext.integration.savings import Savings, old_policy_sources, rows_to_score
+        from verl_ext.configs.settings import NO_SAVINGS
+        from verl_ext.integration.orders import Orders
+        from verl_ext.integration.trainer.windows import Windows
 
         rows = _rows(groups)
-        window, savings = len(rows) // updates, Savings(**dict.fromkeys(setup.savings or (), True))
+        window, savings = (
+            len(rows) // updates,
+            replace(NO_SAVINGS, **dict.fromkeys(setup.savings or (), True)),
+        )
         values: dict[str, Any] = {
             "temperature": 1.0,
             "use_remove_padding": setup.packed,
             "use_dynamic_bsz": True,
         }
-        values |= {"max_token_len_per_gpu": setup.token_budget, "savings": savings}
+        values |= {"max_token_len_per_gpu": setup.token_budget, **Orders(savings).for_batch()}
+        windows = Windows(default_job(), savings, window)
         stock_loss = partial(inspect.unwrap(ppo_loss), config=self.stock)
         self.worker.set_loss_fn(stock_loss if setup.savings is None else partial(ppo_loss, config=self.ours))
         gc.collect()
@@ -95,9 +102,9 @@ class _Actor:
         reset_peak_memory()
         self.tokens, start = 0, time.perf_counter()
 
-        sources = old_policy_sources(default_job(), savings, len(rows), window, first=True)
-        trained = [bool(row["advantages"].any()) for row in rows]
-        if scored := [rows[row] for row in rows_to_score(savings, sources, trained)]:
+        keys, trained = list(map(str, range(len(rows)))), [bool(row["advantages"].any()) for row in rows]
+        deal = windows.deal(keys, [len(row["input_ids"]) for row in rows], trained, ranks=1, first=True)
+        if scored := [rows[int(key)] for key in deal.to_score]:
             batch = _batch(scored, values | {"compute_loss": False, "calculate_entropy": True})
             log_probs = response_from_nested(
                 self.worker.infer_batch(batch)["log_probs"], batch["response_mask"]
@@ -105,7 +112,8 @@ class _Actor:
             for row, old in zip(scored, log_probs.unbind(), strict=True):
                 row["old_log_probs"] = old.float()
         batch = _batch(rows, values | {"global_batch_size": window, "mini_batch_size": window})
-        tu.assign_non_tensor_stack(batch, "old_policy", [source.value for source in sources])
+        for column in Orders.for_rows(list(deal.old_policy.values())).items():
+            tu.assign_non_tensor_stack(batch, *column)
         self.worker.train_mini_batch(batch)
         return {"seconds": time.perf_counter() - start, "memory": peak_memory(), "tokens": self.tokens}
 
@@ -114,7 +122,7 @@ class _Actor:
 
 
 def _rows(groups: list[Group]) -> list[dict[str, torch.Tensor]]:
-    from verl_ext.advantages import group_advantages
+    from verl_ext.algorithms.estimators.group import group_advantages
 
     rows = []
     for group in groups:
@@ -145,8 +153,4 @@ def _rows(groups: list[Group]) -> list[dict[str, torch.Tensor]]:
 def _batch(rows: list[dict[str, torch.Tensor]], values: dict[str, Any]) -> Any:
     from verl.utils import tensordict_utils as tu
 
-    columns = {
-        name: torch.nested.as_nested_tensor([row[name] for row in rows], layout=torch.jagged)
-        for name in rows[0]
-    }
-    return tu.get_tensordict(columns, values)
+    return tu.get_tensordict({name: jagged([row[name] for row in rows]) for name in rows[0]}, values)

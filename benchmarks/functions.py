@@ -17,7 +17,7 @@ from verl.trainer.ppo.core_algos import (
 from verl.workers.config import ActorConfig
 
 from measuring import print_table, spread
-from verl_ext.objectives import OBJECTIVES
+from verl_ext.algorithms.objectives import OBJECTIVES
 
 LOSS_SHAPES = ((8, 512), (51, 4096), (512, 4096))
 ADVANTAGE_SHAPES = ((816, 4096), (8192, 4096))

@@ -6,7 +6,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from verl_ext.launch.native import keep_freed_memory, shorten_spinning
+from verl_ext.launch.processes.native import keep_freed_memory, shorten_spinning
 
 PARTS = ("functions", "training_side", "whole_step")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 @cache
 def default_job() -> Any:
-    from verl_ext.cpu.platform import has_bfloat16
-    from verl_ext.integration.compose import compose_config
+    from verl_ext.cpu.platform import fastest_dtype
+    from verl_ext.integration.config.compose import compose_config
     from verl_ext.launch.model import local_model
 
-    config = compose_config("gmpo", [], "bfloat16" if has_bfloat16() else "float32")
+    config = compose_config("gmpo", [], fastest_dtype())
     config.actor_rollout_ref.model.path = local_model(config)
     return config
 

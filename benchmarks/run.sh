@@ -2,8 +2,8 @@
 # Measure verl_ext beside stock verl and TRL on this machine's CPU. `--help` lists the options.
 set -euo pipefail
 
-# shellcheck source=ci/env.sh
-source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../ci/env.sh"
+# shellcheck source=examples/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../examples/env.sh"
 ensure_installed
 
 # Apart from the environment, and on the same torch and transformers.

@@ -8,7 +8,7 @@ from typing import Any
 
 from contender import Setup, serve
 from measuring import print_table, spread
-from verl_ext.integration.savings import Savings
+from verl_ext.configs.settings import Savings
 from workloads import NAMES, Group, recorded
 
 SAVINGS = frozenset(asdict(Savings()))

@@ -13,8 +13,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from measuring import default_job
 from verl_ext.cpu.sampler import Request, Sampling, generate
-from verl_ext.data.grading import numeric_reward
 from verl_ext.data.tasks import task_rows
+from verl_ext.rewards.graders import numeric_reward
 from verl_ext.runs.folder import RunFolder
 
 JOB = default_job()

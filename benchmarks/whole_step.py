@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from measuring import kilobytes, print_table, spread
-from verl_ext.integration.savings import Savings
+from verl_ext.configs.settings import Savings
 from verl_ext.runs.curves import ACCURACY, curve
 from verl_ext.runs.folder import RunFolder
 

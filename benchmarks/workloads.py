@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from measuring import default_job
 from verl_ext.cpu.sampler import Completion, Request, Sampling, generate
-from verl_ext.data.grading import numeric_reward
 from verl_ext.data.tasks import gsm8k_problems, task_rows
+from verl_ext.rewards.graders import numeric_reward
 
 NAMES = ("default", "gsm8k", "worst_case")
 SHOTS = 3

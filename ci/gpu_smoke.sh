@@ -3,8 +3,8 @@
 # Arguments go to pytest, as in `bash ci/gpu_smoke.sh -k "fsdp2 and vllm"`.
 set -euo pipefail
 
-# shellcheck source=ci/env.sh
-source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/env.sh"
+# shellcheck source=examples/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../examples/env.sh"
 cd "$REPO"
 if ! has_gpu; then
     echo "error: nvidia-smi lists no GPU. On a CPU, run bash ci/test.sh." >&2

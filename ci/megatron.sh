@@ -2,7 +2,7 @@
 # Run verl's Megatron engine on the CPU, against its FSDP engine. Needs Linux. Arguments go to pytest.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-source ci/env.sh
+source examples/env.sh
 ensure_installed dev
 
 # Apart from the environment: wherever Megatron can be imported, every process of verl imports it.

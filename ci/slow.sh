@@ -2,8 +2,8 @@
 # Train with every other launcher, and on a Ray cluster of two nodes on this machine. Arguments go to pytest.
 set -euo pipefail
 
-# shellcheck source=ci/env.sh
-source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/env.sh"
+# shellcheck source=examples/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../examples/env.sh"
 cd "$REPO"
 ensure_installed dev
 

@@ -2,8 +2,8 @@
 # Set up, then run the linters, the type checker, the unit tests and the end-to-end runs.
 set -euo pipefail
 
-# shellcheck source=ci/env.sh
-source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/env.sh"
+# shellcheck source=examples/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../examples/env.sh"
 cd "$REPO"
 # Always this checkout's own environment: another may hold another copy of the package.
 use_venv "$REPO/.venv" dev
@@ -14,13 +14,17 @@ if ! command -v chromedriver >/dev/null && [[ "$(id -u)" == 0 ]] && command -v a
         echo "warning: Chromium could not be installed." >&2
 fi
 
-ruff check .
-ruff format --check .
-mypy
-lint-imports
-shellcheck --external-sources .ci/run ci/*.sh examples/*/run.sh recipe/*/run.sh benchmarks/*.sh
+lint() {
+    ruff check .
+    ruff format --check .
+    lint-imports --no-logo
+    shellcheck --external-sources .ci/run {benchmarks,ci,examples}/*.sh {examples,recipe}/*/run.sh
+    mypy
+}
 
 # Two processes of one thread each keep two cores busy.
 export OMP_NUM_THREADS=1
+lint &
 bash ci/megatron.sh
-pytest -q --numprocesses 2 --dist loadfile --ignore tests/megatron --durations 10 "$@"
+wait $!
+pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/megatron --durations 10 "$@"

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -12,6 +13,13 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("released/*/surface.json"))
+
+
+def pytest_collection_modifyitems(items):
+    # The long files first, so that both cores are busy to the end.
+    items.sort(key=lambda item: item.path.parent.name != "e2e")
+    # Or the collector walks all of torch and verl again and again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +46,7 @@ def restored_registries():
     """For tests that register a loss."""
     from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
-    from verl_ext.objectives import OBJECTIVES
+    from verl_ext.algorithms.objectives import OBJECTIVES
 
     before = [(registry, dict(registry)) for registry in (POLICY_LOSS_REGISTRY, OBJECTIVES)]
     yield

@@ -37,10 +37,17 @@ FIRST = [
     "external module",
     "verl_ext.plugin",
     "verl_ext.cpu.platform",
-    "verl_ext.cpu.engine",
+    "verl_ext.data.grading",
     *(
         f"verl_ext.integration.{name}"
-        for name in ("registration", "actor_loss", "selection", "steps", "engine", "savings")
+        for name in (
+            "loss.registration",
+            "loss.actor",
+            "orders",
+            "trainer.step",
+            "trainer.windows",
+            "engine.fsdp",
+        )
     ),
 ]
 

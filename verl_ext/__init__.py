@@ -3,15 +3,19 @@
 from importlib import import_module
 from typing import Any
 
+from verl_ext import released
+
 # Loaded on first use, so that reading a run folder imports neither torch nor verl.
 _HOMES = {
-    "Terms": "verl_ext.objectives",
-    "Tokens": "verl_ext.tokens",
+    "Terms": "verl_ext.algorithms.objectives",
+    "Tokens": "verl_ext.algorithms.tokens",
     "audit": "verl_ext.integration.auditing",
-    "objective": "verl_ext.objectives",
+    "objective": "verl_ext.algorithms.objectives",
 }
 
 __all__ = ["Terms", "Tokens", "audit", "objective"]
+
+released.keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

@@ -8,6 +8,10 @@ class UsageError(ValueError):
     """Input that the user can correct. The message names the cause and the remedy."""
 
 
+class NeedsOption(UsageError):
+    """A file that can be read only with an option of `verl-ext data`, which the message names."""
+
+
 class WorkerDied(RuntimeError):
     """One of the run's processes was killed, or crashed."""
 

@@ -13,12 +13,11 @@ from types import ModuleType
 # verl's module, and ours that registers itself there when it is imported.
 _EXTENSIONS = (
     ("verl.plugin.platform", "verl_ext.cpu.platform"),
-    ("verl.plugin.platform", "verl_ext.integration.rendezvous"),
-    ("verl.trainer.ppo.core_algos", "verl_ext.integration.registration"),
-    ("verl.trainer.ppo.v1", "verl_ext.integration.trainer"),
-    ("verl.experimental.agent_loop", "verl_ext.integration.agent_loop"),
-    ("verl.workers.engine", "verl_ext.integration.gpu_engine"),
-    ("verl.workers.engine", "verl_ext.cpu.engine"),
+    ("verl.plugin.platform", "verl_ext.integration.engine.rendezvous"),
+    ("verl.trainer.ppo.core_algos", "verl_ext.integration.loss.registration"),
+    ("verl.trainer.ppo.v1", "verl_ext.integration.trainer.step"),
+    ("verl.experimental.agent_loop", "verl_ext.integration.rollout.agent_loop"),
+    ("verl.workers.engine", "verl_ext.integration.engine.fsdp"),
 )
 
 

@@ -6,8 +6,8 @@
 # docs/launchers.md lists the other variables.
 set -euo pipefail
 
-# shellcheck source=ci/env.sh
-source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../../ci/env.sh"
+# shellcheck source=examples/env.sh
+source "$(dirname "$(realpath "${BASH_SOURCE[0]}")")/../env.sh"
 ensure_installed
 
 exec python -m verl_ext train dr_grpo "$@"

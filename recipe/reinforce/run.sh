@@ -5,8 +5,8 @@
 set -euo pipefail
 
 here="$(dirname "$(realpath "${BASH_SOURCE[0]}")")"
-# shellcheck source=ci/env.sh
-source "$here/../../ci/env.sh"
+# shellcheck source=examples/env.sh
+source "$here/../../examples/env.sh"
 # The cluster scale trains with Megatron.
 if has_gpu; then ensure_installed megatron; else ensure_installed; fi
 

@@ -1,15 +1,50 @@
+"""The CPU platform as verl meets it."""
+
+import re
+import sys
+from pathlib import Path
+
 import pytest
 import torch
+import verl
+from verl.plugin.platform import get_platform
 
-from verl_ext.cpu.platform import CpuPlatform, has_bfloat16
-
-
-@pytest.mark.parametrize(("avx", "amx"), [(False, False), (True, False), (False, True)])
-def test_bfloat16_needs_instructions_for_it(monkeypatch, avx, amx):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: avx)
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: amx)
-    assert has_bfloat16() == (avx or amx)
+from support.planning import check
+from verl_ext.cpu.platform import CpuPlatform
 
 
-def test_verl_never_detects_the_platform_by_itself():
-    assert not CpuPlatform().is_platform_available(use_smi_check=True)
+def precisions():
+    roles = check().config.actor_rollout_ref
+    return {
+        roles.rollout.dtype,
+        roles.actor.fsdp_config.mixed_precision.param_dtype,
+        roles.ref.fsdp_config.model_dtype,
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the processor's flags from /proc")
+def test_a_run_is_in_bfloat16_only_if_the_kernel_lists_instructions_for_it():
+    native = {"avx512_bf16", "amx_tile"} & set(Path("/proc/cpuinfo").read_text().split())
+    assert precisions() == {"bfloat16" if native else "float32"}
+
+
+@pytest.mark.parametrize("probe", ["_is_avx512_bf16_supported", "_is_amx_tile_supported"])
+def test_with_either_kind_of_instructions_every_model_of_a_run_is_in_bfloat16(monkeypatch, probe):
+    monkeypatch.setattr(torch.cpu, probe, lambda: True)
+    assert precisions() == {"bfloat16"}
+
+
+def test_verl_does_not_choose_it_unasked_even_without_a_gpu():
+    """A GPU run has processes that see no GPU. This one was started without VERL_PLATFORM."""
+    assert not isinstance(get_platform(), CpuPlatform)
+
+
+def test_it_has_all_that_verls_workers_and_checkpoints_ask_of_a_device():
+    folders = ("workers/engine/fsdp", "utils/checkpoint/checkpoint_manager.py", "workers/engine_workers.py")
+    paths = [Path(verl.__file__).parent / folder for folder in folders]
+    source = "".join(
+        file.read_text() for path in paths for file in [path][: path.is_file()] or path.glob("*.py")
+    )
+    asked = set(re.findall(r"get_torch_device\(\)\.(\w+)", source))
+    assert len(asked) > 2
+    assert asked <= vars(CpuPlatform.device_module).keys()

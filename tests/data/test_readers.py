@@ -97,10 +97,13 @@ REFUSED = {
     "header.csv": ("question,answer\n", "has no rows"),
     "empty.csv": ("", "is empty"),
     "russian.csv": (
-        "question,answer\nСколько?,1\n".encode("cp1251"),
+        "question,answer\nСколько будет два плюс два?,4\nА три плюс три?,6\n".encode("cp1251"),
         "line 2: this is not utf-8.*--encoding",
     ),
-    "mixed.csv": ("question,answer\né,1\n".encode() + "é,2\n".encode("cp1252"), "line 3: this is not utf-8"),
+    "mixed.csv": (
+        ("question,answer\n" + "café,1\n" * 9).encode() + "thé,2\n".encode("cp1252"),
+        "line 11: this is not utf-8",
+    ),
     "torn.jsonl": (
         '{"question": "x", "answer": 1}\n{"question": "y", "ans',
         "line 2: this is not valid JSON",
@@ -165,6 +168,13 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, n
     except UsageError as refusal:
         outcome = str(refusal)
     assert str(file) in outcome
+
+
+@pytest.mark.parametrize(
+    "text", ["The equation ΔH = ΔU + PΔV is", "Evaluate −2(x − 3) for x = 2.", "A + B →AB"]
+)
+def test_utf8_with_a_few_signs_is_not_taken_for_windows_1252(tmp_path, text):
+    assert read(saved(tmp_path, "a.csv", table_text([(text, "1")]))) == [(text, "1")]
 
 
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):

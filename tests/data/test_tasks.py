@@ -1,8 +1,8 @@
 import json
 import re
 
-from verl_ext.data.grading import numeric_reward
 from verl_ext.data.tasks import task_rows
+from verl_ext.rewards.graders import numeric_reward
 
 
 def numbers(row):

@@ -8,11 +8,14 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
+import pytest
 
-from support.smoke import ACTOR, REPO, Run, run_command
-from verl_ext.overrides import literal
+from support.live import is_alive
+from support.smoke import ACTOR, ON_POLICY_KL, REPO, Run, assert_lag_reaches, assert_reward_rises, run_command
+from verl_ext.common.overrides import literal
 
 GUARD = REPO / "tests" / "support" / "network_guard"
 # Whatever would keep a run quiet from the outside. The run must do it by itself.
@@ -35,12 +38,16 @@ def test_the_guard_notes_an_attempt(tmp_path):
     assert "elsewhere.invalid" in (tmp_path / "log").read_text()
 
 
-def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
-    """With a user's own objective and both optional loggers, in a folder with an awkward name."""
+@pytest.fixture(scope="module")
+def stopped(tiny, tmp_path_factory):
+    """Asynchronous, with a user's objective and both optional loggers, in a folder with an awkward name."""
+    tmp_path = tmp_path_factory.mktemp("conduct")
     home, folder = tmp_path / "home", tmp_path / "my run, a=$b [é]"
     home.mkdir()
     environment = {
-        name: value for name, value in tiny.environment(folder).items() if not name.startswith(OUTSIDE_HELP)
+        name: value
+        for name, value in tiny.environment(folder, MODE="async").items()
+        if not name.startswith(OUTSIDE_HELP)
     }
     environment = guarded(environment, tmp_path / "attempts") | {"HOME": str(home), "WANDB_MODE": "offline"}
     module = literal(str(REPO / "examples" / "own_objective" / "soft_clip.py"))
@@ -61,12 +68,12 @@ def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
         output = ""
         for line in launcher.stdout:
             output += line
-            if line.startswith("step 3/"):
+            if line.startswith("step 10/"):
                 break
         second = run_command(command, folder, environment)
         started = launcher.children(recursive=True)
         socket_folders = {Path(f) for f in re.findall(SOCKET_FOLDER, (folder / "train.log").read_text())}
-        assert [path.stat().st_mode & 0o777 for path in socket_folders] == [0o700]
+        modes = [path.stat().st_mode & 0o777 for path in socket_folders]
         listening = [
             (p.name(), c.laddr.ip)
             for p in started
@@ -75,26 +82,51 @@ def test_a_run_is_quiet_and_when_stopped_leaves_nothing_behind(tiny, tmp_path):
         ]
         launcher.send_signal(signal.SIGTERM)
         run = Run(folder, launcher.wait(30), output + launcher.stdout.read())
-        assert bystander.poll() is None
+        spared = bystander.poll() is None
     finally:
         bystander.kill()
         if launcher.poll() is None:
             launcher.terminate()
+    left = [process for process in started if is_alive(process)]
+    left += filter(Path.exists, socket_folders)
+    return SimpleNamespace(
+        run=run, second=second, modes=modes, listening=listening, spared=spared, left=left, beside=tmp_path
+    )
 
-    assert (second.code, "Another run is using" in second.output) == (2, True), second.output
-    assert run.code == 130, run.output
-    assert "The same command goes on from step" in run.output
-    assert "soft_clip, width=0.1" in run.output
-    assert min(run.series("actor/grad_norm")) > 0
-    assert len(listening) > 5
-    assert [entry for entry in listening if entry[1] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")] == []
-    assert not (tmp_path / "attempts").exists(), (tmp_path / "attempts").read_text()
-    assert {path.name for path in home.iterdir()} <= {".cache"}
-    assert list((folder / "tensorboard").glob("events.*"))
-    assert list((folder / "wandb").glob("offline-run-*"))
+
+def test_a_run_is_quiet_and_keeps_its_files_to_itself(stopped):
+    assert len(stopped.listening) > 5
     assert [
-        process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        entry for entry in stopped.listening if entry[1] not in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
     ] == []
+    assert not (stopped.beside / "attempts").exists(), (stopped.beside / "attempts").read_text()
+    assert {path.name for path in (stopped.beside / "home").iterdir()} <= {".cache"}
+    assert stopped.modes == [0o700]
+    assert list((stopped.run.folder / "tensorboard").glob("events.*"))
+    assert list((stopped.run.folder / "wandb").glob("offline-run-*"))
+
+
+def test_a_second_run_on_its_folder_is_refused(stopped):
+    assert (stopped.second.code, "Another run is using" in stopped.second.output) == (2, True), (
+        stopped.second.output
+    )
+
+
+def test_sigterm_ends_its_own_processes_and_no_others(stopped):
+    assert stopped.run.code == 130, stopped.run.output
+    assert "The same command goes on from step" in stopped.run.output
+    assert (stopped.left, stopped.spared) == ([], True)
+
+
+def test_a_users_objective_trains_asynchronously_and_lags_by_one_version_and_no_more(stopped):
+    run = stopped.run
+    assert "soft_clip, width=0.1" in run.output
+    assert min(run.series("actor/grad_norm")[:3]) > 0
+    assert_lag_reaches(run, 1)
+    # The first step has no lag, so there the sampler is the old policy.
+    assert run.series("training/rollout_probs_diff_max")[0] < 1e-4
+    assert min(run.series("actor/gen_kl_error")[1:10]) > 100 * ON_POLICY_KL
+    assert_reward_rises(run)
 
 
 def test_the_cause_of_a_failure_in_a_worker_reaches_the_terminal(tiny, tmp_path):

@@ -9,7 +9,7 @@ import torch
 from support.smoke import ACTOR, run_command
 from support.tiny_model import FILLERS
 from support.weights import initial_weights, weights_at
-from verl_ext.overrides import literal
+from verl_ext.common.overrides import literal
 
 # Every graded response gets 5, so an advantage that is not 0 means that a failure entered a baseline.
 REWARD = """

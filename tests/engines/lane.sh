@@ -1,8 +1,8 @@
 # shellcheck shell=bash
 # Sourced by ci/vllm_cpu.sh and ci/sglang.sh.
 
-# shellcheck source=ci/env.sh
-source "$(dirname "${BASH_SOURCE[0]}")/../../ci/env.sh"
+# shellcheck source=examples/env.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../../examples/env.sh"
 
 # The lanes run the engines on the CPU, also on a machine that has a GPU.
 has_gpu() {

@@ -6,16 +6,16 @@ import pytest
 import torch
 
 from support.fixed_batch import ALL_TERMS, SPLITS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
-from verl_ext.integration.savings import Savings
+from verl_ext.configs.settings import Savings
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 LOSSES = ("geo_mean", "cispo", "dual_clip", "reinforce")
 WAYS = {
     "plain": {"actor": ALL_TERMS},
-    "packed": {"actor": ALL_TERMS, "data": {"savings": Savings(shared_prompt=True, response_logits=True)}},
-    "all savings": {"data": {"savings": Savings(True, True, True, True)}},
-    "old policy": {"data": {"savings": Savings(True, True, True, True)}, "old_policy": "computed"},
+    "packed": {"actor": ALL_TERMS, "orders": {"savings": Savings(False, False)}},
+    "all savings": {"orders": {"savings": Savings()}},
+    "old policy": {"orders": {"savings": Savings()}, "old_policy": "computed"},
 }
 CASES = {
     (loss, way, split): Case(loss, split, **WAYS[way])

@@ -5,8 +5,8 @@ import torch
 from verl.trainer.ppo.core_algos import get_policy_loss_fn
 
 from support.losses import call, golden_inputs, stock_config
-from verl_ext.advantages import group_advantages
-from verl_ext.objectives import OBJECTIVES
+from verl_ext.algorithms.estimators.group import group_advantages
+from verl_ext.algorithms.objectives import OBJECTIVES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

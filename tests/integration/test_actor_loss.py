@@ -10,8 +10,8 @@ from verl.utils.metric import Metric
 from verl.workers.utils import losses
 
 from support.losses import GOLDEN, golden_inputs, row_inputs
+from verl_ext.algorithms.objectives import OBJECTIVES
 from verl_ext.integration.auditing.trial import Trial
-from verl_ext.objectives import OBJECTIVES
 
 SPLITS = [[[list(range(8))]], [[[row] for row in range(8)]], [[[7, 2], [0]], [[1], [3, 4]], [[5], [6]]]]
 SAMPLER_METRICS = (

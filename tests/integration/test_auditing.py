@@ -4,9 +4,9 @@ from typer.testing import CliRunner
 from verl.trainer.ppo.core_algos import agg_loss, register_policy_loss
 
 from verl_ext import audit, objective
+from verl_ext.algorithms.objectives import OBJECTIVES
 from verl_ext.cli import app
 from verl_ext.errors import UsageError
-from verl_ext.objectives import OBJECTIVES
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)

@@ -1,40 +1,120 @@
-"""Fails when verl changes under a patch, or under a method of its trainer or engine that we extend."""
+"""What we lean on in verl beyond its public seams.
 
-import hashlib
+A patch's test shows verl's fault too, and so fails once verl mends it.
+"""
+
 import inspect
 import pkgutil
+import re
 import sys
 from importlib import import_module
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
+import torch
+from verl.trainer.ppo.v1 import PPOTrainer
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
+from verl.utils import fsdp_utils
+from verl.utils.metric import Metric
+from verl.workers.utils import losses
 
-# Digests of verl 0.9.1's source. On a mismatch, read the new source against ours before you update one.
-PINNED = {
-    "verl.workers.utils.losses:ppo_loss": "d7c0f8772b44",
-    "verl.utils.metric.utils:Metric": "03c0ea63f5f4",
-    "verl.utils.config:validate_config": "ab4096deecfe",
-    "verl.utils.fsdp_utils:fsdp2_sharded_save_to_cpu": "ecdb335bb1d3",
-    "verl.utils.dataset.rl_dataset:RLHFDataset": "3aa52651e881",
-    "verl.workers.rollout.base:get_rollout_class": "d0be5827f121",
-    "verl.trainer.ppo.v1.trainer_base:PPOTrainer": "6609c2b03ff7",
-    "verl.trainer.ppo.v1.trainer_separate_async:PPOTrainerSeparateAsync": "e98a0390f091",
-    "verl.workers.engine.fsdp.transformer_impl:FSDPEngine": "fdae2e041ce0",
-    "verl.workers.engine.fsdp.transformer_impl:FSDPEngineWithLMHead": "85a766585844",
-    "verl.workers.engine_workers:TrainingWorker": "33fd57b21ff9",
-    "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer": "d3fd8856c0dd",
-}
+from support.losses import row_inputs
+from verl_ext.integration.auditing.trial import Trial
+from verl_ext.integration.loss.metric import WindowMetric
 
-
-def digest(name):
-    source = inspect.getsource(inspect.unwrap(pkgutil.resolve_name(name)))
-    return hashlib.sha256(source.encode()).hexdigest()[:12]
+SUBCLASSES = (
+    "trainer.step:Trainer",
+    "engine.fsdp:Engine",
+    "engine.fsdp:CpuEngine",
+    "rollout.dataset:TaskDataset",
+)
+SUBCLASSES += ("rollout.manager:CountingAgentLoopManager", "rollout.agent_loop:SeededAgentLoop")
+OUR_OWN = {"_packed", "_over_ranks", "_plainly_named", "_write_task"}
 
 
-@pytest.mark.parametrize("name", PINNED)
-def test_verl_is_what_we_built_on(name):
-    assert digest(name) == PINNED[name]
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_each_override_has_a_method_to_override_and_takes_its_arguments(name):
+    ours = pkgutil.resolve_name(f"verl_ext.integration.{name}")
+    methods = {
+        key: value for key, value in vars(ours).items() if inspect.isfunction(value) and key not in OUR_OWN
+    }
+    assert methods
+    for key, method in methods.items():
+        parameters = inspect.signature(getattr(ours.__base__, key)).parameters.values()
+        plain = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        required = [p.name for p in plain if p.default is p.empty]
+        inspect.signature(method).bind(
+            *required, **{p.name: p.default for p in plain if p.name not in required}
+        )
+
+
+@pytest.mark.parametrize("name", SUBCLASSES)
+def test_verl_has_each_attribute_that_an_override_reads(name):
+    ours = pkgutil.resolve_name(f"verl_ext.integration.{name}")
+    theirs = "".join(inspect.getsource(base) for base in ours.__mro__ if base.__module__.startswith("verl."))
+    read = set(re.findall(r"self\.([a-z]\w*)", inspect.getsource(ours))) - {"stock_mode", "overlong_rows"}
+    assert [key for key in read if not re.search(rf"(self\.|def ){key}\b", theirs)] == []
+
+
+def test_verls_step_calls_our_overrides_in_the_order_that_they_count_on():
+    trainer = MagicMock(use_critic=False, global_steps=1)
+    trainer.config.trainer.critic_warmup = 0
+    trainer.replay_buffer.sample.return_value = MagicMock(), {}
+    PPOTrainer._step_once(trainer, {}, {}, 8)
+    assert [name for name, *_ in trainer.method_calls if not name.startswith("on_")] == [
+        "replay_buffer.sample",
+        "_balance_batch",
+        "_compute_old_log_prob",
+        "_compute_ref_log_prob",
+        "_compute_advantage",
+        "_update_actor",
+    ]
+    assert trainer.replay_buffer.sample.call_args.kwargs["partition_id"] == "train"
+
+
+def test_verls_buffer_keeps_the_order_in_which_it_is_given_prompts_of_one_age():
+    buffer = SimpleNamespace(prompt_global_steps={"train": dict.fromkeys("abc", 1)}, partitions={"train": {}})
+    for order in ("abc", "cba"):
+        assert ReplayBuffer._select_prompt_uids(buffer, "train", list(order), 2)[0] == list(order[:2])
+
+
+def test_verls_loss_withholds_the_samplers_log_probabilities():
+    inputs = row_inputs([[0.0]], [1.0]) | {"rollout_log_prob": torch.tensor([[-2.5]])}
+    del inputs["rollout_is_weights"]
+    rows = Trial("reinforce", {"weight_hook": "sampler"}, "token-mean", inputs)
+    arguments = (
+        rows.config(),
+        *rows.as_verl_has_it([0], {"dp_size": 1, "batch_num_tokens": 1, "global_batch_size": 1}),
+    )
+    assert losses.ppo_loss(*arguments)[0] == pytest.approx(2 * torch.e**0.5)
+    with pytest.raises(ValueError, match="needs the sampler's log-probabilities"):
+        inspect.unwrap(losses.ppo_loss)(*arguments)
+
+
+def test_verls_mean_over_ranks_has_no_weights_and_its_own_metrics_keep_it():
+    ranks = [
+        WindowMetric.over_tokens("share", value, torch.tensor(tokens))
+        for value, tokens in ((1.0, 1), (0.0, 9))
+    ]
+    assert (Metric.aggregate_dp(ranks), inspect.unwrap(Metric.aggregate_dp)(ranks)) == (0.1, 0.5)
+    assert Metric.aggregate_dp([Metric("mean", 1.0), Metric("mean", 0.0)]) == 0.5
+
+
+def test_on_a_cpu_verls_saved_old_policy_is_the_live_weights(monkeypatch):
+    from torch.distributed.tensor import DeviceMesh, distribute_module
+
+    monkeypatch.setattr(fsdp_utils, "get_device_name", lambda: "cpu")
+    torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = distribute_module(torch.nn.Linear(1, 1), DeviceMesh("cpu", [0]))
+        save = fsdp_utils.fsdp2_sharded_save_to_cpu
+        ours, verls = (function(model)[0]["weight"][0] for function in (save, inspect.unwrap(save)))
+        model.weight.detach().to_local().fill_(7)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert verls.item() == 7 != ours.item()
 
 
 def test_verls_own_callers_get_the_patched_functions():
@@ -62,8 +142,8 @@ def test_a_local_runs_weights_reach_vllm_through_its_own_folder(monkeypatch):
     package.__path__ = [str(folder)]
     monkeypatch.setitem(sys.modules, package.__name__, package)
     transfer = import_module(f"{package.__name__}.bucketed_weight_transfer")
-    # Pinned here, because only here can it be imported.
-    assert digest(transfer.__name__) == "b835c242156f"
+    source = inspect.getsource(transfer)
+    assert all(f".{end}(self.zmq_handle)" in source for end in ("bind", "connect"))
     for caller in ("vllm_rollout.py", "utils.py"):
         assert (folder / caller).read_text().count('f"ipc:///tmp/rl-colocate-zmq-{job_id}-') == 1
 

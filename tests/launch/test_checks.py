@@ -1,40 +1,26 @@
 """The plan and the checks that every start shares with a dry run."""
 
 import itertools
+import re
 import shlex
 
 import pytest
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, ReadonlyConfigError
 
+from support.planning import LAYOUTS, PAPERS, assert_plans_for_gpus, check
 from support.smoke import ACTOR, REPO
-from verl_ext.catalog import choices, describe_algorithms
+from verl_ext.common.overrides import flatten
+from verl_ext.configs.catalog import choices, describe_algorithm
 from verl_ext.errors import UsageError
-from verl_ext.integration.compose import compose_stock, plain
-from verl_ext.integration.plain_command import plain_command
-from verl_ext.integration.plan import describe_plan
-from verl_ext.integration.policy_loss import settings_of
-from verl_ext.integration.selection import selected_objective
+from verl_ext.integration.config.compose import compose_stock, plain
+from verl_ext.integration.config.facts import selected_objective
+from verl_ext.integration.config.plain_command import plain_command
+from verl_ext.integration.config.summary import describe_config
+from verl_ext.integration.loss.policy import settings_of
 from verl_ext.launch import machine
-from verl_ext.launch.train import checked_config
-from verl_ext.launch.variables import read_launch
-from verl_ext.overrides import flatten
 
 LOSS = f"{ACTOR}.policy_loss.loss_mode"
 ROLLOUT = "actor_rollout_ref.rollout"
-# The loss, its aggregation, and its settings in the order of its formula's, as the papers have them.
-PAPERS = {
-    "cispo": ("cispo", "token-mean", [1.0, 5.0]),
-    "dapo": ("ppo_clip", "token-mean", [0.2, 0.28]),
-    "dr_grpo": ("ppo_clip", "seq-mean-token-sum-norm", [0.2, 0.2]),
-    "dual_clip": ("dual_clip", "token-mean", [0.2, 0.2, 3.0]),
-    "gmpo": ("geo_mean", "seq-mean-token-mean", [0.4, 0.4]),
-    "grpo": ("ppo_clip", "seq-mean-token-mean", [0.2, 0.2]),
-    "gspo": ("gspo", "seq-mean-token-mean", [3e-4, 4e-4]),
-    "luspo": ("luspo", "seq-mean-token-sum", [2e-3, 2.5e-3]),
-    "reinforce": ("reinforce", "token-mean", [None, 0.0, 2.0]),
-    "sapo": ("sapo", "seq-mean-token-mean", [1.0, 1.05]),
-    "vespo": ("vespo", "token-mean", [2.0, 3.0, 3.0, 2.0]),
-}
 
 
 @pytest.fixture(autouse=True)
@@ -42,21 +28,18 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def check(*overrides, algorithm="gmpo", gpus=0, dry_run=True, **variables):
-    return checked_config(read_launch(algorithm, overrides, variables, gpus), gpus, dry_run)[:2]
-
-
 def test_every_algorithm_has_a_launcher_a_page_and_a_line_in_the_list():
     assert choices("algorithm") == list(PAPERS)
     for name in PAPERS:
         assert f"verl_ext train {name} " in (REPO / "examples" / f"{name}_trainer" / "run.sh").read_text()
         assert (REPO / "docs" / "algorithms" / f"{name}.md").is_file()
-        assert f"\n{name}: " in f"\n{describe_algorithms()}"
+        assert re.match(rf"{name}: \w.*\.\n    actor_rollout_ref", describe_algorithm(name))
 
 
 @pytest.mark.parametrize("algorithm", PAPERS)
 def test_each_algorithm_has_its_papers_settings(algorithm):
-    config, warnings = check(algorithm=algorithm)
+    plan = check(algorithm=algorithm)
+    config, warnings = plan.config, plan.warnings
     actor, objective = config.actor_rollout_ref.actor, selected_objective(config)
     assert (objective.name, actor.loss_agg_mode, list(settings_of(objective, actor).values())) == PAPERS[
         algorithm
@@ -65,24 +48,10 @@ def test_each_algorithm_has_its_papers_settings(algorithm):
     assert list(config.trainer.logger) == ["console"]
 
 
-@pytest.mark.parametrize(
-    ("algorithm", "backend", "engine", "mode", "nodes"),
-    list(
-        itertools.product(
-            PAPERS, ["fsdp", "fsdp2", "megatron"], ["vllm", "sglang"], ["sync", "async"], [1, 2]
-        )
-    ),
-)
-def test_every_example_on_every_back_end(algorithm, backend, engine, mode, nodes):
-    variables = {"TRAIN_BACKEND": backend, "INFER_BACKEND": engine, "MODE": mode, "NNODES": str(nodes)}
-    config, _ = check(algorithm=algorithm, DEVICE="gpu", **variables)
-    plan = describe_plan(config)
-    assert plan["objective"].startswith(PAPERS[algorithm][0])
-    assert plan["rollout"] == "128 prompts × 8 samples = 1024 sequences, 4 updates per rollout"
-    training = nodes * (8 if mode == "sync" else 4)
-    sharing = "on the same ranks" if mode == "sync" else f"on {training} more ranks, lag at most 1"
-    assert plan["ranks"] == f"GPU: {training} {backend} ranks, {engine} rollout {sharing}"
-    assert config.ray_kwargs.ray_init.address == ("local" if nodes == 1 else "auto")
+@pytest.mark.parametrize(("algorithm", "layout"), list(zip(itertools.cycle(PAPERS), LAYOUTS)))
+def test_every_layout_of_back_ends(algorithm, layout):
+    """With the algorithms in turn. tests/slow/test_launchers.py has every pair."""
+    assert_plans_for_gpus(algorithm, *layout)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +69,7 @@ def test_every_example_on_every_back_end(algorithm, backend, engine, mode, nodes
     ],
 )
 def test_the_plain_command_composes_to_the_same_config(variables):
-    config, _ = check(algorithm="dapo", **variables)
+    config = check(algorithm="dapo", **variables).config
     words = shlex.split(plain_command(config).replace("\\\n", ""))
     assert flatten(plain(compose_stock(words[words.index("verl.trainer.main_ppo") + 1 :]))) == flatten(
         plain(config)
@@ -133,6 +102,15 @@ def test_the_plain_command_composes_to_the_same_config(variables):
         ([f"+{ACTOR}.policy_loss.low_prob_threshold=0"], {}, "must be a number above 0"),
         (["+ray_kwargs.ray_init.runtime_env.env_vars.X=1"], {}, "env_vars.X must be text"),
         (["algorithm=dapo", "verl_ext.overlong_buffer=99"], {}, "overlong_buffer must be from 1"),
+        (
+            ["verl_ext.reward.processes=0"],
+            {},
+            "verl_ext.reward.processes=0 must be greater than or equal to 1",
+        ),
+        (["verl_ext.dtype=half"], {}, "verl_ext.dtype=half must be 'auto', 'bfloat16' or 'float32'"),
+        (["verl_ext.savings.shared_prompt=flase"], {}, "shared_prompt=flase must be a valid boolean"),
+        (["seed=-1"], {}, "seed=-1 must be a whole number, 0 or more"),
+        ([f"{ACTOR}.ppo_mini_batch_size=0"], {"MODE": "async"}, "ppo_mini_batch_size=0 must be a whole"),
         (["task=sudoku"], {}, "file_long, gsm8k, largest"),
         ([], {"NGPUS_PER_NODE": "3"}, "data-parallel ranks = 3 must divide"),
         ([], {"NNODES": "two"}, "NNODES=two must be a whole number"),
@@ -160,14 +138,15 @@ def test_a_missing_engine_is_refused_unless_the_plan_is_for_another_machine(monk
             UsageError, match=r"INFER_BACKEND=sglang needs sglang.*pip install sglang==0\.5\.12"
         ):
             check(gpus=8, dry_run=dry_run, INFER_BACKEND="sglang")
-    assert "needs vllm, which is not installed" in check(DEVICE="gpu")[1][0]
+    assert "needs vllm, which is not installed" in check(DEVICE="gpu").warnings[0]
     with pytest.raises(UsageError, match="needs 8 GPUs, and torch sees 0"):
         check(dry_run=False, DEVICE="gpu")
 
 
 def test_with_a_gpu_the_defaults_are_vllm_qwen_and_gsm8k(monkeypatch):
     monkeypatch.setattr(machine, "find_spec", lambda name: None if name == "flash_attn" else name)
-    config, warnings = check(gpus=2, dry_run=False)
+    plan = check(gpus=2, dry_run=False)
+    config, warnings = plan.config, plan.warnings
     model = config.actor_rollout_ref.model
     assert (config.actor_rollout_ref.rollout.name, config.trainer.n_gpus_per_node) == ("vllm", 2)
     assert (model.path, config.data.train_files) == ("Qwen/Qwen3-0.6B", "task:gsm8k/train")
@@ -191,8 +170,9 @@ def test_with_a_gpu_the_defaults_are_vllm_qwen_and_gsm8k(monkeypatch):
     ],
 )
 def test_the_plan_states_what_is_in_force(algorithm, overrides, objective, warning):
-    config, warnings = check(*overrides, algorithm=algorithm)
-    assert objective in describe_plan(config)["objective"]
+    plan = check(*overrides, algorithm=algorithm)
+    config, warnings = plan.config, plan.warnings
+    assert objective in describe_config(config)["objective"]
     assert warning in " ".join(warnings) if warning else warnings == []
 
 
@@ -202,20 +182,25 @@ def test_megatron_takes_the_bridge_that_is_installed_and_refuses_what_mbridge_ge
     (tmp_path / "config.json").write_text('{"rope_scaling": {"rope_type": "llama3"}}')
     variables = {"DEVICE": "gpu", "TRAIN_BACKEND": "megatron", "MODEL_PATH": str(tmp_path)}
     monkeypatch.setattr(machine, "find_spec", lambda name: name)
-    assert not check(**variables)[0].actor_rollout_ref.ref.megatron.vanilla_mbridge
+    assert not check(**variables).config.actor_rollout_ref.ref.megatron.vanilla_mbridge
     monkeypatch.setattr(machine, "find_spec", lambda name: None)
     with pytest.raises(UsageError, match="scales its RoPE"):
         check(**variables)
 
 
 def test_overrides_win_over_variables(tiny):
-    config, _ = check(
+    config = check(
         "trainer.n_gpus_per_node=2", f"actor_rollout_ref.model.path={tiny.model}", MODEL_PATH="x/y"
-    )
+    ).config
     assert (config.actor_rollout_ref.model.path, config.ray_kwargs.ray_init.num_gpus) == (str(tiny.model), 2)
 
 
 def test_a_longer_lag_widens_the_pipeline():
-    config, _ = check(MODE="async", MAX_LAG="3")
+    config = check(MODE="async", MAX_LAG="3").config
     assert OmegaConf.select(config, "trainer.v1.separate_async.num_warmup_batches") == 3
     assert OmegaConf.select(config, "trainer.v1.sampler.max_off_policy_threshold") == 4
+
+
+def test_the_checked_config_cannot_change():
+    with pytest.raises(ReadonlyConfigError):
+        check().config.actor_rollout_ref.actor.optim.lr = 1

@@ -5,12 +5,10 @@ import shutil
 
 import pytest
 
+from support import planning
 from verl_ext.errors import UsageError
-from verl_ext.integration.compose import plain
-from verl_ext.launch import memory
+from verl_ext.launch.checks import memory
 from verl_ext.launch.model import count_parameters, local_model
-from verl_ext.launch.train import checked_config
-from verl_ext.launch.variables import read_launch
 from verl_ext.runs.folder import SAVED, RunFolder
 
 
@@ -22,17 +20,17 @@ def check(tiny, tmp_path, monkeypatch):
         rows = (json.dumps({"question": f"q{n}", "answer": str(answer)}) for n, answer in enumerate(answers))
         (tmp_path / "mine.jsonl").write_text("\n".join(rows))
         variables = {"MODEL_PATH": str(tiny.model), "TRAIN_FILE": "mine.jsonl"} | variables
-        return checked_config(read_launch("gmpo", overrides, variables, 0), 0, dry_run=True)
+        return planning.check(*overrides, **variables)
 
     return checked
 
 
 def test_gsm8k_as_published_needs_no_other_step_and_a_dry_run_writes_nothing(check, tmp_path):
-    config, warnings, data = check(answers=["6 * 200 = <<6*200=1200>>1200\n#### 1,200"] * 20)
-    train, val = data.files.values()
-    assert (len(train), len(val), warnings) == (18, 2, [])
+    plan = check(answers=["6 * 200 = <<6*200=1200>>1200\n#### 1,200"] * 20)
+    train, val = plan.data.files.values()
+    assert (len(train), len(val), plan.warnings) == (18, 2, [])
     assert train["reward_model"][0].as_py()["ground_truth"] == "1,200"
-    assert config.reward.custom_reward_function.name == "numeric_reward"
+    assert plan.config.reward.custom_reward_function.name == "numeric_reward"
     assert [file.name for file in tmp_path.iterdir()] == ["mine.jsonl"]
 
 
@@ -53,13 +51,16 @@ def test_answers_in_words_are_graded_by_exact_match_and_gpus_get_longer_response
         ([], {"answers": range(5)}, "the data has 4 to train on"),
         (["data.max_prompt_length=2"], {}, "no usable row: 20 with a prompt of more than 2 tokens"),
         (["data.train_files=x"], {}, "each name the data"),
+        ([], {"TRAIN_FILE": "german.csv"}, "--prompt-column. Give that to verl-ext data FILE --out DIR"),
+        ([], {"TRAIN_FILE": "a--sheet.csv"}, r"Cannot read a--sheet.csv: .* Check the path\.$"),
         ([], {"TRAIN_FILE": "absent.csv"}, "Cannot read absent.csv"),
         ([], {"TRAIN_FILE": "", "VAL_FILE": "mine.jsonl"}, "need TRAIN_FILE"),
         ([], {"REWARD": "exakt"}, "Did you mean exact"),
         ([], {"REWARD": "absent.py:f"}, "Cannot load the reward function"),
     ],
 )
-def test_refusals(check, overrides, settings, message):
+def test_refusals(check, tmp_path, overrides, settings, message):
+    (tmp_path / "german.csv").write_text("Frage;Antwort\nx;1\n")
     with pytest.raises(UsageError, match=message):
         check(*overrides, **settings)
 
@@ -86,9 +87,9 @@ def test_group_filtering_needs_its_metric_from_the_reward(check, tmp_path):
 
 
 def test_a_folder_takes_the_same_data_again_and_refuses_other_data_or_another_model(check, tiny, tmp_path):
-    config, folder = check().config, RunFolder(tmp_path / "runs" / "gmpo")
+    plan, folder = check(), RunFolder(tmp_path / "runs" / "gmpo")
     folder.checkpoint(1).mkdir(parents=True)
-    folder.write_config(plain(config), {})
+    folder.write_config(plan.record, {})
     folder.append_metrics(1, {SAVED: 1})
     moved = str(folder.path.rename(tmp_path / "moved"))
     assert check(RUN_DIR=moved).warnings == []

@@ -21,7 +21,7 @@ from support.smoke import ACTOR, Run, assert_logs_every_metric_of, numbers, run_
 from support.weights import final_weights, flat
 from verl_ext.cli import app
 from verl_ext.errors import UsageError
-from verl_ext.integration.compose import compose_stock
+from verl_ext.integration.config.compose import compose_stock
 
 
 def verl_ext(*arguments):

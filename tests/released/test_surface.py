@@ -9,7 +9,7 @@ import pytest
 from support.planning import check
 from support.samples import PLANS, launcher_variables, precision
 from support.surface import broken_promises, overrides_of, surface
-from verl_ext.integration.plain_command import plain_command
+from verl_ext.integration.config.plain_command import plain_command
 
 
 @pytest.fixture(scope="module")

@@ -4,13 +4,18 @@ import numpy as np
 import pytest
 
 from verl_ext.errors import UsageError
+from verl_ext.runs import resume
 from verl_ext.runs.folder import SAVED, RunFolder
-from verl_ext.runs.resume import check_resumable
+from verl_ext.runs.settings import origin, settings_of_run
 
 
 def config(path, **changes):
     trainer = {"resume_mode": "auto", "total_training_steps": 4, "default_local_dir": f"{path}/checkpoints"}
     return {"seed": 0, "trainer": trainer, "verl_ext": {"run_dir": str(path)}} | changes
+
+
+def check_resumable(folder, config):
+    resume.check_resumable(folder, settings_of_run(origin([], {}, {}) | config), named=())
 
 
 @pytest.fixture
@@ -93,7 +98,7 @@ def test_a_folder_with_a_run_cannot_be_pointed_at_a_checkpoint(folder, setting):
         ("config.yaml", "format_version: 99", "Upgrade verl_ext"),
         ("config.yaml", "somebody: else", "not the config of a verl_ext run"),
         ("metrics.jsonl", '{"step": 1, "data": {}}\n', "not from a verl_ext run"),
-        ("metrics.jsonl", "garbage\n", "Line 1"),
+        ("metrics.jsonl", "garbage\n", "line 1"),
         ("checkpoints/global_step_5/data.pt", "", "holds checkpoints"),
     ],
 )

@@ -2,11 +2,18 @@
 
 import pytest
 
+from support.planning import LAYOUTS, PAPERS, assert_plans_for_gpus
 from support.smoke import ACTOR, assert_lag_reaches, assert_sampler_follows_actor
 from support.weights import assert_export_scores_the_same, final_weights, initial_weights
 
 # Without the correction, the first update of each rollout skips its old-policy pass.
 UNCORRECTED = "algorithm.rollout_correction.rollout_is=null"
+
+
+@pytest.mark.parametrize("algorithm", PAPERS)
+@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
+def test_every_example_on_every_back_end(algorithm, layout):
+    assert_plans_for_gpus(algorithm, *layout)
 
 
 @pytest.mark.parametrize("algorithm", ["grpo", "dapo", "dr_grpo", "gspo", "luspo", "sapo", "vespo"])

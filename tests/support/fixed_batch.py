@@ -5,11 +5,14 @@ import pickle
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import torch
+
+from verl_ext.packing.layout import jagged
 
 ROWS = 8
 SPLITS = {
@@ -30,8 +33,13 @@ class Case:
     advantages: tuple = ADVANTAGES
     data: dict = field(default_factory=dict)
     """Further values for the batch, as the trainer's `extra_info`."""
+    orders: dict = field(default_factory=dict)
+    """Arguments of `Orders`."""
     old_policy: str | None = None
     """With "computed", the old-policy pass runs. "current" and "unused" mark the rows as the trainer does."""
+    prompt_lengths: tuple = (5, 3, 6)
+    flash: bool = False
+    """Whether the model's own attention goes by flash-attn's name, and reads a packed row as that does."""
 
 
 @dataclass
@@ -40,12 +48,13 @@ class Outcome:
     metrics: dict
     tokens: int = 0
     """Passed through the model, on all ranks."""
+    flash_calls: int = 0
 
 
-def make_rows(vocabulary_size, advantages=ADVANTAGES):
+def make_rows(vocabulary_size, advantages=ADVANTAGES, prompt_lengths=(5, 3, 6)):
     """Four rows share a prompt, as a group's do. Ratios reach past every clip, and one token is masked."""
     generator = torch.Generator().manual_seed(0)
-    prompts = [torch.randint(3, vocabulary_size, (length,), generator=generator) for length in (5, 3, 6)]
+    prompts = [torch.randint(3, vocabulary_size, (length,), generator=generator) for length in prompt_lengths]
     rows = []
     for row, length in enumerate((7, 1, 4, 2, 6, 9, 3, 5)):
         prompt = prompts[(0, 0, 1, 0, 2, 0, 1, 1)[row]]
@@ -73,17 +82,14 @@ def make_rows(vocabulary_size, advantages=ADVANTAGES):
 def as_batch(rows, **values):
     from verl.utils import tensordict_utils as tu
 
-    jagged = {
-        name: torch.nested.as_nested_tensor([row[name] for row in rows], layout=torch.jagged)
-        for name in rows[0]
-    }
-    return tu.get_tensordict(jagged, {"temperature": 1.0, **values})
+    columns = {name: jagged([row[name] for row in rows]) for name in rows[0]}
+    return tu.get_tensordict(columns, {"temperature": 1.0, **values})
 
 
 def actor_config(loss_mode, policy_loss=None, **settings):
     from verl.workers.config import ActorConfig
 
-    from verl_ext.integration.loss_config import OpenPolicyLossConfig
+    from verl_ext.integration.loss.config import OpenPolicyLossConfig
 
     policy_loss = OpenPolicyLossConfig(loss_mode=loss_mode, **(policy_loss or {}))
     return ActorConfig(
@@ -134,20 +140,24 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
     from verl.workers.utils.losses import ppo_loss
     from verl.workers.utils.padding import response_from_nested
 
+    from verl_ext.integration.orders import OldPolicy, Orders
+
     engine = worker.engine
     rank, ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
-    rows = make_rows(worker.model_config.hf_config.vocab_size, case.advantages)
+    rows = make_rows(worker.model_config.hf_config.vocab_size, case.advantages, case.prompt_lengths)
     rows = rows[rank * ROWS // ranks : (rank + 1) * ROWS // ranks]
     split = SPLITS[case.split] | ({"micro_batch_size_per_gpu": len(rows)} if case.split == "whole" else {})
+    split |= case.data | Orders(**case.orders).for_batch()
     config = actor_config(case.loss_mode, **case.actor)
     entropy = config.entropy_coeff != 0
     values = {"global_batch_size": ROWS, "mini_batch_size": ROWS, "calculate_entropy": entropy}
-    batch = as_batch(rows, **values, **split, **case.data)
+    batch = as_batch(rows, **values, **split)
     if case.old_policy == "computed":
-        scored = worker.infer_batch(as_batch(rows, compute_loss=False, **split, **case.data))
+        scored = worker.infer_batch(as_batch(rows, compute_loss=False, **split))
         batch["old_log_probs"] = response_from_nested(scored["log_probs"], batch["response_mask"])
     elif case.old_policy is not None:
-        tu.assign_non_tensor_stack(batch, "old_policy", [case.old_policy] * len(rows))
+        for column in Orders.for_rows([OldPolicy(case.old_policy)] * len(rows)).items():
+            tu.assign_non_tensor_stack(batch, *column)
     gradients = []
 
     def optimizer_step():
@@ -174,11 +184,32 @@ def run_fsdp_cases(model, cases, strategy="fsdp2"):
     outcomes = {}
     for name, case in cases.items():
         embedded.clear()
-        outcomes[name] = run_case(worker, case)
+        with as_if_flash(worker.engine) if case.flash else nullcontext([]) as calls:
+            outcomes[name] = run_case(worker, case)
+        outcomes[name].flash_calls = len(calls)
         tokens = torch.tensor(sum(embedded))
         torch.distributed.all_reduce(tokens)
         outcomes[name].tokens = int(tokens)
     return outcomes
+
+
+@contextmanager
+def as_if_flash(engine):
+    """flash-attn needs CUDA. Like it, this attention starts a sequence wherever the position is 0."""
+    from transformers import AttentionInterface
+
+    def attend(_layer, query, key, value, _mask, position_ids, scaling, **_):
+        calls.append(position_ids)
+        sequence = (position_ids[0] == 0).cumsum(0)
+        mask = (sequence[:, None] == sequence).tril()
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
+        return output.transpose(1, 2), None
+
+    calls, own = [], engine._own_attention
+    AttentionInterface.register("flash_stand_in", attend)
+    engine._own_attention = engine._hf_config._attn_implementation = "flash_stand_in"
+    yield calls
+    engine._own_attention = engine._hf_config._attn_implementation = own
 
 
 def assert_same_gradient(actual, expected):

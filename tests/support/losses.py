@@ -7,7 +7,7 @@ import torch
 from verl.trainer.ppo.core_algos import get_policy_loss_fn
 from verl.workers.config import ActorConfig
 
-from verl_ext.integration.loss_config import OpenPolicyLossConfig
+from verl_ext.integration.loss.config import OpenPolicyLossConfig
 
 GOLDEN = json.loads((Path(__file__).parent / "golden.json").read_text())
 

@@ -1,8 +1,51 @@
 """What a launcher does before Ray starts, in this process."""
 
-from verl_ext.launch.train import checked_config
+from functools import cache
+from itertools import product
+
+from verl_ext.integration.config.compose import compose_config, with_values
+from verl_ext.integration.config.summary import describe_config
+from verl_ext.launch.plan import make_plan
 from verl_ext.launch.variables import read_launch
+
+# The loss, its aggregation, and its settings in the order of its formula's, as the papers have them.
+PAPERS = {
+    "cispo": ("cispo", "token-mean", [1.0, 5.0]),
+    "dapo": ("ppo_clip", "token-mean", [0.2, 0.28]),
+    "dr_grpo": ("ppo_clip", "seq-mean-token-sum-norm", [0.2, 0.2]),
+    "dual_clip": ("dual_clip", "token-mean", [0.2, 0.2, 3.0]),
+    "gmpo": ("geo_mean", "seq-mean-token-mean", [0.4, 0.4]),
+    "grpo": ("ppo_clip", "seq-mean-token-mean", [0.2, 0.2]),
+    "gspo": ("gspo", "seq-mean-token-mean", [3e-4, 4e-4]),
+    "luspo": ("luspo", "seq-mean-token-sum", [2e-3, 2.5e-3]),
+    "reinforce": ("reinforce", "token-mean", [None, 0.0, 2.0]),
+    "sapo": ("sapo", "seq-mean-token-mean", [1.0, 1.05]),
+    "vespo": ("vespo", "token-mean", [2.0, 3.0, 3.0, 2.0]),
+}
+LAYOUTS = list(product(["fsdp", "fsdp2", "megatron"], ["vllm", "sglang"], ["sync", "async"], [1, 2]))
 
 
 def check(*overrides, algorithm="gmpo", gpus=0, dry_run=True, **variables):
-    return checked_config(read_launch(algorithm, overrides, variables, gpus), gpus, dry_run)
+    return make_plan(read_launch(algorithm, overrides, variables, gpus), dry_run)
+
+
+def configured(values, *groups):
+    """The default job's config with other values, unchecked. Copying it is far quicker than composing it."""
+    return with_values(_composed(groups), values)
+
+
+@cache
+def _composed(groups):
+    return compose_config("gmpo", groups, "float32")
+
+
+def assert_plans_for_gpus(algorithm, backend, engine, mode, nodes):
+    variables = {"TRAIN_BACKEND": backend, "INFER_BACKEND": engine, "MODE": mode, "NNODES": str(nodes)}
+    config = check(algorithm=algorithm, DEVICE="gpu", **variables).config
+    plan = describe_config(config)
+    assert plan["objective"].startswith(PAPERS[algorithm][0])
+    assert plan["rollout"] == "128 prompts × 8 samples = 1024 sequences, 4 updates per rollout"
+    training = nodes * (8 if mode == "sync" else 4)
+    sharing = "on the same ranks" if mode == "sync" else f"on {training} more ranks, lag at most 1"
+    assert plan["ranks"] == f"GPU: {training} {backend} ranks, {engine} rollout {sharing}"
+    assert config.ray_kwargs.ray_init.address == ("local" if nodes == 1 else "auto")

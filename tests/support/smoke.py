@@ -10,12 +10,15 @@ from pathlib import Path
 from statistics import fmean
 
 from support.tiny_model import make_tiny_model, make_tiny_task
+from verl_ext.common.overrides import literal
 from verl_ext.launch.variables import VARIABLES
-from verl_ext.overrides import literal
 
 REPO = Path(__file__).parents[2]
 ACTOR = "actor_rollout_ref.actor"
-WITH_KL = (f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.001")
+# A warm-up of one step makes the first step's learning rate 0.
+SMOKE = (f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.001", f"{ACTOR}.optim.lr_warmup_steps=1")
+# The generation KL that rounding alone stays below, in float32.
+ON_POLICY_KL = 1e-8
 TIMEOUT_SECONDS = 900
 MEASURED = re.compile("timing|perf/")
 
@@ -137,8 +140,7 @@ def assert_goes_on(before, resumed, steps):
 
 def smoke(tiny, algorithm, folder, probability_tolerance=1e-4, kl_tolerance=1e-7, overrides=(), **variables):
     """Train, stop, go on, and assert on all of it."""
-    # A warm-up of one step makes the first step's learning rate 0.
-    settings = (*WITH_KL, f"{ACTOR}.optim.lr_warmup_steps=1", *overrides)
+    settings = (*SMOKE, *overrides)
     first = tiny.launch(algorithm, folder, *settings, steps=10, **variables).ok()
     assert_reward_rises(first)
     assert_kl_starts_at_zero_and_grows(first, kl_tolerance)

@@ -10,6 +10,7 @@ from verl_ext.runs.folder import RunFolder
 ACCURACY = "val-core/gsm8k/acc/mean@1"
 REWARD = "critic/score/mean"
 LOSS = f"{ACTOR}.policy_loss.loss_mode"
+OFF_POLICY = (f"{ACTOR}.ppo_mini_batch_size=2", f"{ACTOR}.optim.lr=4e-3")
 # Each study file of recipe/, and where its CPU runs are recorded.
 RECORDS = {
     "cispo/cispo_sync": REPO / "recipe/cispo/results/sync",
@@ -18,18 +19,16 @@ RECORDS = {
 }
 
 
-def tiny_study(tiny, folder, seeds=2):
-    overrides = [*tiny.overrides(steps=3), "verl_ext.dtype=float32", f"{ACTOR}.ppo_mini_batch_size=2"]
+def tiny_study(tiny, folder, seeds=2, arms=None):
+    overrides = [*tiny.overrides(steps=3), "verl_ext.dtype=float32", *OFF_POLICY]
     overrides += [
-        f"{ACTOR}.use_kl_loss=false",
-        f"{ACTOR}.kl_loss_coef=0",
-        f"{ACTOR}.loss_agg_mode=token-mean",
+        f"{ACTOR}.{key}" for key in ("use_kl_loss=false", "kl_loss_coef=0", "loss_agg_mode=token-mean")
     ]
     study = {
         "primary": "average_reward",
         "seeds": seeds,
         "base": {"algorithm": "grpo", "overrides": overrides},
-        "arms": {"grpo": None, "cispo [é]": {"algorithm": "cispo"}},
+        "arms": arms or {"grpo": None, "cispo [é]": {"algorithm": "cispo"}},
     }
     (folder / "tiny.yaml").write_text(yaml.safe_dump(study, sort_keys=False))
     return folder / "tiny.yaml"

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from verl_ext.data.grading import numeric_reward
+from verl_ext.rewards.graders import numeric_reward
 
 ACCURACY = "val-core/colours/acc/mean@1"
 

@@ -5,6 +5,8 @@ hydra:
 
 defaults:
   - ppo_trainer
+  # The defaults in settings.py.
+  - verl_ext_settings
   - _self_
   - hardware: cpu
   - backend: fsdp2
@@ -15,33 +17,10 @@ defaults:
 
 seed: 0
 
-verl_ext:
-  run_dir: runs/${trainer.experiment_name}
-  # With group filtering, a step that has drawn this many batches without filling one stops the run.
-  max_batches_per_step: 50
-  # This many updates in a row with a loss or gradient that is not finite stop the run.
-  max_skipped_updates: 3
-  # Refuse a local run whose model cannot fit.
-  check_memory: true
-  reward:
-    timeout_seconds: 60
-    # For each of verl's reward workers. They start as they are needed.
-    processes: 4
-    # The reward is tried on this many rows before Ray starts.
-    trial_rows: 3
-  # How often the trainer looks whether the rollout has ended. verl's 2 s can be longer than a whole step.
-  poll_seconds: 0.1
-  # Work that cannot change the gradient is left out. docs/speed.md says when each applies.
-  savings:
-    old_policy_pass: true
-    zero_advantage_rows: true
-    shared_prompt: true
-    response_logits: true
-
 data:
   seed: ${seed}
   custom_cls:
-    path: pkg://verl_ext.integration.dataset
+    path: pkg://verl_ext.integration.rollout.dataset
     name: TaskDataset
   filter_overlong_prompts: true
   dataloader_num_workers: 0
@@ -63,7 +42,7 @@ actor_rollout_ref:
 
 reward:
   custom_reward_function:
-    path: pkg://verl_ext.data.grading
+    path: pkg://verl_ext.rewards.graders
     name: numeric_reward
 
 trainer:

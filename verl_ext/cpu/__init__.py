@@ -1,1 +1,1 @@
-"""verl on a CPU: a platform, an FSDP engine and a rollout engine, all on verl's interfaces."""
+"""verl on a CPU: a platform and a rollout engine, on verl's interfaces."""

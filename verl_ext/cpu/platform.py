@@ -12,9 +12,10 @@ import torch.distributed as dist
 from verl.plugin.platform import PlatformBase, PlatformRegistry
 
 
-def has_bfloat16() -> bool:
+def fastest_dtype() -> str:
     """Without these instructions a bfloat16 product is emulated, at a quarter of float32's speed."""
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bfloat16" if native else "float32"
 
 
 def _nothing(*_: Any, **__: Any) -> None:

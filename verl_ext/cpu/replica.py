@@ -11,6 +11,7 @@ from verl.workers.rollout import BaseRollout, RolloutReplica
 from verl_ext.cpu.server import CpuServer
 from verl_ext.cpu.transport import pack
 from verl_ext.errors import UsageError
+from verl_ext.integration.config.sizes import replica_size
 
 # A whole submission waits in the server at once.
 _MAX_WAITING_REQUESTS = 100_000
@@ -57,12 +58,7 @@ class CpuRollout(BaseRollout):
         self, config: Any, model_config: Any, device_mesh: Any, replica_rank: int | None = None
     ) -> None:
         super().__init__(config, model_config, device_mesh)
-        ranks = (
-            config.tensor_model_parallel_size
-            * config.data_parallel_size
-            * config.pipeline_model_parallel_size
-        )
-        replica, place = divmod(int(os.environ["RANK"]), ranks)
+        replica, place = divmod(int(os.environ["RANK"]), replica_size(config))
         self.replica_rank = replica if replica_rank is None else replica_rank
         self.is_leader_rank = place == 0
 

@@ -1,1 +1,1 @@
-"""Users' files, built-in tasks, and the grading of answers. Nothing here imports torch or verl."""
+"""From users' files and built-in tasks to rows in verl's columns."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from verl_ext.errors import UsageError
-from verl_ext.wording import one_line
+from verl_ext.common.wording import one_line
+from verl_ext.errors import NeedsOption
 
 # A name of an earlier group wins. Two of one group are a question for the user.
 _PROMPT_NAMES = (
@@ -66,7 +66,7 @@ def choose_columns(names: Sequence[str], reading: Reading, where: str) -> Column
     def one(role: str, named: str | None, usual: Sequence[Sequence[str]]) -> str | None:
         found = _matches(names, named, usual)
         if len(found) > 1:
-            raise UsageError(
+            raise NeedsOption(
                 f"{where}: {' and '.join(map(repr, found))} could each be the {role}. "
                 f"Name one with --{role}-column."
             )
@@ -86,10 +86,10 @@ def choose_columns(names: Sequence[str], reading: Reading, where: str) -> Column
     return Columns(prompt, answer, next(iter(_matches(names, None, _SYSTEM_NAMES)), None), context)
 
 
-def missing_column(role: str, named: str | None, names: Sequence[str], where: str) -> UsageError:
+def missing_column(role: str, named: str | None, names: Sequence[str], where: str) -> NeedsOption:
     wanted = f"no column {named!r}" if named else f"no {role} column"
     remedy = f"Name one with --{role}-column" + (", or use --no-answers." if role == "answer" else ".")
-    return UsageError(f"{where}: there is {wanted} among {one_line(', '.join(map(repr, names)))}. {remedy}")
+    return NeedsOption(f"{where}: there is {wanted} among {one_line(', '.join(map(repr, names)))}. {remedy}")
 
 
 def _matches(names: Sequence[str], named: str | None, usual: Sequence[Sequence[str]]) -> list[str]:

@@ -11,6 +11,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from verl_ext.common.files import replacing
+from verl_ext.common.wording import one_line
 from verl_ext.data.cells import Messages
 from verl_ext.data.columns import Columns, Reading
 from verl_ext.data.numbers import is_number
@@ -20,7 +22,6 @@ from verl_ext.data.readers.arrow import FORMAT_KEY, FORMAT_VERSION
 from verl_ext.data.readers.records import Source
 from verl_ext.data.verl_table import verl_table
 from verl_ext.errors import UsageError
-from verl_ext.wording import one_line
 
 CountTokens = Callable[[Sequence[Messages]], list[int]]
 
@@ -87,16 +88,10 @@ def prepare(
 
 
 def write_table(table: pa.Table, path: Path) -> None:
-    draft = path.with_name(f".{path.name}.draft")
     metadata = {**(table.schema.metadata or {}), FORMAT_KEY: str(FORMAT_VERSION)}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("wb") as file:
-                pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=50_000)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(path) as file:
+            pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=50_000)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror or error}. Choose another folder.") from None
 

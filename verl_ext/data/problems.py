@@ -135,7 +135,9 @@ def _as_it_is(number: int, record: Record, _columns: Columns, _account: Account)
     if not all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in messages):
         raise Ambiguous('a chat message needs a "role" and a "content"')
     if not isinstance(reward, dict) or "ground_truth" not in reward:
-        raise Ambiguous('reward_model needs a "ground_truth". Add it, or name another --answer-column')
+        raise Ambiguous(
+            'reward_model needs a "ground_truth". Add it, or give verl-ext data another --answer-column'
+        )
     truth = reward["ground_truth"]
     answer = "" if truth is None else str(truth)
     return Problem(number, record.place, messages, answer, values, _key(messages))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from statistics import median_low
 
+from verl_ext.common.wording import count, one_line
 from verl_ext.data.prepare import Loaded, Prepared
-from verl_ext.wording import count, one_line
 
 
 def describe_data(prepared: Prepared) -> list[tuple[str, str]]:

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.data.cells import Messages
-from verl_ext.errors import unknown_name
+from verl_ext.data.readers.arrow import read_hub
+from verl_ext.errors import UsageError, unknown_name
 
 TASK_PREFIX = "task:"
 TASK_FILES = tuple(
@@ -60,12 +61,13 @@ def _gsm8k(split: str, source: str) -> list[tuple[Messages, str]]:
             [{"role": "user", "content": f"{problem['question']}\n\n{instruction}"}],
             problem["answer"].rpartition("####")[2].strip(),
         )
-        for problem in gsm8k_problems(source, "test" if split == "val" else "train")
+        for problem in gsm8k_problems(source, split)
     ]
 
 
-def gsm8k_problems(source: str, split: str) -> Any:
+def gsm8k_problems(source: str, split: str) -> list[dict[str, str]]:
     """GSM8K (Cobbe et al., arXiv 2110.14168), from the hub or from a folder with its train and test files."""
-    from datasets import load_dataset
-
-    return load_dataset(source, None if Path(source).is_dir() else "main", split=split)
+    train, test = read_hub(source, None if Path(source).is_dir() else "main")
+    if (rows := train if split == "train" else test) is None:
+        raise UsageError(f"{source} has no test split. Put a test.jsonl beside its train.jsonl.")
+    return [record.values for record in rows.records]

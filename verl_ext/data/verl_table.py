@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from verl_ext.common.wording import one_line
 from verl_ext.data.cells import as_text
 from verl_ext.data.columns import Columns
 from verl_ext.data.problems import Problem
 from verl_ext.data.readers.records import Source
 from verl_ext.errors import UsageError
-from verl_ext.wording import one_line
 
 _MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
 # Keys of `extra_info` that we or verl fill in.

@@ -17,5 +17,5 @@ def run_job(config: DictConfig) -> None:
 
 def import_worker_modules() -> None:
     """What a run's Ray workers spend their first seconds on."""
-    for name in ("verl.trainer.ppo.v1", "verl.workers.engine", "verl_ext.integration.actor_loss"):
+    for name in ("verl.trainer.ppo.v1", "verl.workers.engine", "verl_ext.integration.loss.actor"):
         import_module(name)

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -26,7 +27,7 @@ def _exact_actor_loss(losses: ModuleType) -> None:
     stock = losses.ppo_loss
 
     def ppo_loss(config: Any, model_output: Any, data: Any, dp_group: Any = None) -> Any:
-        from verl_ext.integration.actor_loss import actor_loss
+        from verl_ext.integration.loss.actor import actor_loss
 
         return actor_loss(stock, config, model_output, data, dp_group)
 
@@ -39,7 +40,7 @@ def _weighted_metrics(metrics: ModuleType) -> None:
 
     @wraps(stock)
     def aggregate_dp(metric_lists: list[Any]) -> float:
-        from verl_ext.integration.window_metric import WindowMetric
+        from verl_ext.integration.loss.metric import WindowMetric
 
         if metric_lists and isinstance(metric_lists[0], WindowMetric):
             return WindowMetric.over_ranks(metric_lists)
@@ -53,9 +54,9 @@ def _completed_config(config_utils: ModuleType) -> None:
     stock = config_utils.validate_config
 
     def validate_config(config: Any, *args: Any, **kwargs: Any) -> None:
-        from verl_ext.integration.selection import complete_stock_run
+        from verl_ext.integration.config.own_script import complete_and_check
 
-        complete_stock_run(config)
+        complete_and_check(config)
         stock(config, *args, **kwargs)
 
     _replace(config_utils, "validate_config", validate_config)
@@ -78,8 +79,6 @@ def _cpu_rollout(rollout: ModuleType) -> None:
     """Half of what a rollout engine needs is in a private table."""
 
     def replica_class() -> type:
-        from importlib import import_module
-
         return import_module("verl_ext.cpu.replica").CpuReplica
 
     rollout.base._ROLLOUT_REGISTRY["cpu", "async"] = "verl_ext.cpu.replica.CpuRollout"

@@ -2,12 +2,16 @@
 
 import json
 import math
+import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_ext.data.cells import Messages
+from verl_ext.data.prepare import CountTokens
 from verl_ext.errors import UsageError
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
@@ -21,7 +25,7 @@ def local_model(config: DictConfig) -> str:
     name = str(model.path)
     if "://" in name:
         return name
-    local_tokenizer(name, needs_template=not (model.custom_chat_template or model.tokenizer_path))
+    _local_tokenizer(name, needs_template=not (model.custom_chat_template or model.tokenizer_path))
     if folder := _on_disk(name, *_TOKENIZER_FILES, "model.safetensors"):
         return str(folder)
     folder = _download(name, [*_SMALL_FILES, "*.safetensors"])
@@ -30,7 +34,7 @@ def local_model(config: DictConfig) -> str:
     return str(folder)
 
 
-def local_tokenizer(name: str, needs_template: bool) -> Path:
+def _local_tokenizer(name: str, needs_template: bool) -> Path:
     """A folder with all of the model but its weights."""
     folder = _on_disk(name, *_TOKENIZER_FILES) or _download(name, _SMALL_FILES)
     settings = folder / "tokenizer_config.json"
@@ -41,6 +45,23 @@ def local_tokenizer(name: str, needs_template: bool) -> Path:
             "Use an instruction-tuned model, or set actor_rollout_ref.model.custom_chat_template."
         )
     return folder
+
+
+def token_counter(model: str, trust_remote_code: bool, options: dict[str, Any]) -> CountTokens:
+    folder = _local_tokenizer(model, needs_template=not options.get("chat_template"))
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:
+        raise UsageError(f"Cannot load the tokenizer of {model}: {str(error).splitlines()[0]}") from error
+
+    def count_tokens(prompts: Sequence[Messages]) -> list[int]:
+        settings = options | {"add_generation_prompt": True, "tokenize": True, "return_dict": False}
+        return list(map(len, tokenizer.apply_chat_template(list(prompts), **settings)))
+
+    return count_tokens
 
 
 def model_settings(name: str) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """The launchers' environment variables, turned into overrides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from verl_ext.catalog import choices
-from verl_ext.data import grading
+from verl_ext.common.overrides import by_key, literal
+from verl_ext.common.user_code import absolute
+from verl_ext.configs.catalog import choices
 from verl_ext.errors import UsageError, unknown_name
-from verl_ext.overrides import by_key, literal
+from verl_ext.rewards import graders
 
 _MEGATRON_SIZES = {
     "TRAIN_TP": "tensor_model_parallel_size",
@@ -19,19 +19,8 @@ _PATHS = {"MODEL_PATH": "actor_rollout_ref.model.path", "RUN_DIR": "verl_ext.run
 # For a plan made on a machine that has none.
 GPUS_IN_A_NODE = 8
 
-VARIABLES = (
-    *_GROUPS,
-    *_PATHS,
-    *_MEGATRON_SIZES,
-    "NNODES",
-    "NGPUS_PER_NODE",
-    "ROLLOUT_TP",
-    "MAX_LAG",
-    "TRAIN_FILE",
-    "VAL_FILE",
-    "REWARD",
-)
-BUILT_IN_REWARDS = f"pkg://{grading.__name__}"
+VARIABLES = (*_GROUPS, *_PATHS, *_MEGATRON_SIZES, "NNODES", "NGPUS_PER_NODE", "ROLLOUT_TP", "MAX_LAG")
+VARIABLES += ("TRAIN_FILE", "VAL_FILE", "REWARD")
 
 
 @dataclass(frozen=True)
@@ -40,14 +29,25 @@ class Launch:
     overrides: list[str]
     """From the variables, then the user's own, which so win."""
     on_cpu: bool
+    gpus: int
+    """How many this machine has."""
     cluster: str | None
     """The address of the user's Ray cluster. None for a local run, which starts a Ray of its own."""
     train_file: str | None = None
     val_file: str | None = None
 
+    @property
+    def named(self) -> Collection[str]:
+        return by_key(self.overrides).keys()
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
 
 def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, str], gpus: int) -> Launch:
-    """`gpus` is how many this machine has."""
     if algorithm not in choices("algorithm"):
         raise unknown_name("algorithm", algorithm, choices("algorithm"))
     variables = {name: environ[name] for name in VARIABLES if environ.get(name)}
@@ -83,15 +83,11 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
     settings |= {key: variables[name] for name, key in _PATHS.items() if name in variables}
     settings |= _reward(variables["REWARD"]) if "REWARD" in variables else {}
 
-    several = given.get("trainer.nnodes", str(nodes)) != "1"
-    address = (
-        given.get("ray_kwargs.ray_init.address")
-        or environ.get("RAY_ADDRESS")
-        or ("auto" if several else None)
-    )
+    usual = "local" if given.get("trainer.nnodes", str(nodes)) == "1" else "auto"
+    address = given.get("ray_kwargs.ray_init.address") or environ.get("RAY_ADDRESS") or usual
     overrides = [f"{key}={literal(value)}" for key, value in settings.items()]
     cluster, files = None if address == "local" else address, map(variables.get, ("TRAIN_FILE", "VAL_FILE"))
-    return Launch(algorithm, [*overrides, *arguments], on_cpu, cluster, *files)
+    return Launch(algorithm, [*overrides, *arguments], on_cpu, gpus, cluster, *files)
 
 
 def _task(variables: Mapping[str, str], given: Mapping[str, str], on_cpu: bool) -> str:
@@ -106,12 +102,12 @@ def _task(variables: Mapping[str, str], given: Mapping[str, str], on_cpu: bool) 
 
 def _reward(name: str) -> dict[str, str]:
     module, colon, function = name.rpartition(":")
-    if name in grading.GRADERS:
-        path, function = BUILT_IN_REWARDS, grading.GRADERS[name]
+    if name in graders.GRADERS:
+        path, function = graders.PATH, f"{name}_reward"
     elif colon:
-        path = str(Path(module).expanduser().resolve()) if module.endswith(".py") else f"pkg://{module}"
+        path = absolute(module) if module.endswith(".py") else f"pkg://{module}"
     else:
-        raise unknown_name("REWARD", name, [*grading.GRADERS, "FILE.py:FUNCTION"])
+        raise unknown_name("REWARD", name, [*graders.GRADERS, "FILE.py:FUNCTION"])
     return {"reward.custom_reward_function.path": path, "reward.custom_reward_function.name": function}
 
 

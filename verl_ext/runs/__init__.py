@@ -1,1 +1,1 @@
-"""Run folders, studies, and what is made from them. Nothing here imports torch or verl."""
+"""One run: its folder, its log, its health, and whether it may go on."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from statistics import fmean
 
-from verl_ext.runs.folder import Metrics
+from verl_ext.runs.log import Metrics
 
 REWARD = "critic/score/mean"
 ACCURACY = r"val-core/.+/(acc|reward)/mean@\d+"

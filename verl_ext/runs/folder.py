@@ -1,7 +1,6 @@
 """The run folder: its config, its metrics, and which of its checkpoints are whole."""
 
 import json
-import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,14 +11,14 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from verl_ext.common.files import replacing
+from verl_ext.common.wording import printable
 from verl_ext.errors import UsageError
-from verl_ext.wording import printable
+from verl_ext.runs.log import Metrics, log_line, read_log
 
 FORMAT_VERSION = 1
 # verl logs this in the steps that saved a checkpoint, after the save has ended.
 SAVED = "timing_s/save_checkpoint"
-
-Metrics = dict[int, dict[str, Any]]
 
 
 class RunFolder:
@@ -66,11 +65,8 @@ class RunFolder:
     def read_config(self) -> dict[str, Any] | None:
         if not self.config_file.is_file():
             return None
-        try:
-            config = load_yaml(self.config_file.read_bytes())
-        except yaml.YAMLError:
-            config = None
-        if not isinstance(config, dict) or not isinstance(config.get("format_version"), int):
+        config = read_yaml(self.config_file)
+        if config is None or not isinstance(config.get("format_version"), int):
             raise UsageError(
                 f"{self.config_file} is not the config of a verl_ext run. Choose another folder."
             )
@@ -85,16 +81,13 @@ class RunFolder:
         _replace(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def read_metrics(self) -> Metrics:
-        return {record["step"]: record["data"] for record in _read_lines(self.metrics_file)}
+        return dict(read_log(self.metrics_file).records) if self.metrics_file.exists() else {}
 
     def append_metrics(self, step: int, data: Mapping[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:
-            file.write(_record(step, data))
+            file.write(log_line(step, data))
             file.flush()
             os.fsync(file.fileno())
-
-    def validation_samples(self, step: int) -> list[dict[str, Any]]:
-        return _read_lines(self.validation_file(step))
 
     def validation_file(self, step: int) -> Path:
         return self.path / "validation" / f"{step}.jsonl"
@@ -109,7 +102,6 @@ class RunFolder:
         return file.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if file.exists() else []
 
     def save_for_inspection(self, name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
-        self.inspection.mkdir(exist_ok=True)
         file = self.inspection / f"{name}.jsonl"
         _replace(file, "".join(json.dumps(row, default=str) + "\n" for row in rows))
         return file
@@ -119,11 +111,12 @@ class RunFolder:
 
     def whole_checkpoints(self) -> list[int]:
         """The steps to which the run can return, oldest first."""
-        return [
-            step
-            for step, data in self.read_metrics().items()
-            if SAVED in data and self.checkpoint(step).is_dir()
-        ]
+        saved = (step for step, data in self.read_metrics().items() if SAVED in data)
+        return [step for step in saved if self.checkpoint(step).is_dir()]
+
+    def last_checkpoint(self) -> int:
+        """The step from which the run goes on, and 0 without one."""
+        return max(self.whole_checkpoints(), default=0)
 
     def flush_checkpoint(self, step: int) -> None:
         """To the disk, before its record calls it whole: some file systems report being full only now."""
@@ -135,11 +128,11 @@ class RunFolder:
         """That of the step which was under way, if it had begun one."""
         shutil.rmtree(self.checkpoint(max(self.read_metrics(), default=0) + 1), ignore_errors=True)
 
-    def rewind(self) -> int | None:
+    def rewind(self) -> int:
         """Return the last whole checkpoint's step, and drop the records after it: those are trained again."""
-        step = max(self.whole_checkpoints(), default=None)
-        kept = {} if step is None else {n: data for n, data in self.read_metrics().items() if n <= step}
-        _replace(self.metrics_file, "".join(_record(n, data) for n, data in kept.items()))
+        step = self.last_checkpoint()
+        kept = (log_line(n, data) for n, data in self.read_metrics().items() if step and n <= step)
+        _replace(self.metrics_file, "".join(kept))
         return step
 
     def prune_checkpoints(self, keep: int) -> None:
@@ -150,37 +143,15 @@ class RunFolder:
             shutil.rmtree(pruned)
 
 
-def load_yaml(text: str | bytes) -> Any:
-    """A config has a thousand lines, which PyYAML's C parser reads ten times as fast."""
-    return yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-
-
-def _record(step: int, data: Mapping[str, Any]) -> str:
-    return json.dumps({"step": step, "data": {name: _plain(value) for name, value in data.items()}}) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    value = value.item() if hasattr(value, "item") else value
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a JSON Lines file, less a last line that is still being written or was cut off."""
-    records = []
-    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-    for number, line in enumerate(lines, start=1):
-        try:
-            records += [json.loads(line)] if line.strip() else []
-        except ValueError:
-            raise UsageError(f"Line {number} of {path} is not JSON. Repair or remove that line.") from None
-    return records
+def read_yaml(file: Path) -> dict[str, Any] | None:
+    """None unless it holds a mapping. PyYAML's C parser reads a config's 1,000 lines ten times as fast."""
+    try:
+        content = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError:
+        return None
+    return content if isinstance(content, dict) else None
 
 
 def _replace(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from verl_ext.runs.curves import ENTROPY, GENERATION_KL, REWARD, curve, first_curve
-from verl_ext.runs.folder import Metrics
+from verl_ext.runs.log import Metrics
 
 # A state counts once it has lasted this many steps.
 _LASTING = 3

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from verl_ext.runs.folder import RunFolder
-from verl_ext.runs.samples import first_and_last_sampled
+from verl_ext.runs.samples import first_and_last_sampled, validation_rows
 from verl_ext.runs.settings import without_location
 
 _SAMPLES = 3
@@ -28,7 +28,7 @@ def record_run(run: RunFolder, target: Path) -> None:
     draft.config_file.write_text("".join(f"{line.strip()[1:-1]}\n" for line in lines), encoding="utf-8")
     shutil.copyfile(run.metrics_file, draft.metrics_file)
     for step in first_and_last_sampled(run, run.read_metrics()):
-        rows = sorted(run.validation_samples(step), key=lambda row: row["input"])[:_SAMPLES]
+        rows = sorted(validation_rows(run, step), key=lambda row: row["input"])[:_SAMPLES]
         kept = (json.dumps({key: row[key] for key in ("input", "output", "score")}) + "\n" for row in rows)
         draft.validation_file(step).write_text("".join(kept), encoding="utf-8")
     shutil.rmtree(target, ignore_errors=True)

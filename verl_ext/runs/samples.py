@@ -1,8 +1,11 @@
 """The same validation prompts, answered at several steps."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from verl_ext.runs.folder import RunFolder
 
@@ -14,6 +17,14 @@ class Sample:
     """Text and reward, for each step."""
 
 
+def validation_rows(folder: RunFolder, step: int) -> list[dict[str, Any]]:
+    """As many as can be read: they only illustrate a run, and a kill may have cut them off."""
+    rows: list[dict[str, Any]] = []
+    with suppress(OSError, ValueError):
+        rows.extend(map(json.loads, filter(None, folder.validation_file(step).read_bytes().splitlines())))
+    return rows
+
+
 def first_and_last_sampled(folder: RunFolder, steps: Iterable[int]) -> list[int]:
     sampled = [step for step in steps if folder.validation_file(step).is_file()]
     return sorted({*sampled[:1], *sampled[-1:]})
@@ -21,7 +32,7 @@ def first_and_last_sampled(folder: RunFolder, steps: Iterable[int]) -> list[int]
 
 def samples_at(folder: RunFolder, steps: Sequence[int], limit: int) -> list[Sample]:
     """The first prompts in the alphabet, not ones picked for their result."""
-    by_step = [{row["input"]: row for row in folder.validation_samples(step)} for step in steps]
+    by_step = [{row["input"]: row for row in validation_rows(folder, step)} for step in steps]
     prompts = sorted(set.intersection(*map(set, by_step)))[:limit] if by_step else []
     return [
         Sample(

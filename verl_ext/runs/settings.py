@@ -4,13 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from verl_ext.overrides import flatten
+from verl_ext.common.overrides import flatten
+from verl_ext.released import current_path
 
 RUN_DIR = "RUN_DIR"
+# A run's config groups, and the keys in which it left their defaults. The first release recorded neither.
+GROUPS, CHOSEN = "origin.groups", "origin.chosen"
 # How long, where and in what portions a run trains, and what it logs. Any other change makes another run.
 FREE_TO_CHANGE = re.compile(
     r"""
-    ^(format_version|versions|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
+    ^(format_version|versions|origin|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
     | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_)
     | ^trainer\.\w+_(dir|to_keep)$
     | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_|enable_prefix)
@@ -33,7 +36,7 @@ DECIDES_THE_START = re.compile(
     """,
     re.VERBOSE,
 )
-_NAMES = re.compile(r"experiment_name$|^verl_ext\.study\.|^trainer\.default_local_dir$")
+_NAMES = re.compile(r"experiment_name$|^origin\.|^verl_ext\.study\.|^trainer\.default_local_dir$")
 
 
 def without_location(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,18 +53,31 @@ def without_location(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def settings_of_run(config: Mapping[str, Any]) -> dict[str, Any]:
-    return flatten(without_location(config))
+    """By dotted key, with modules under today's names."""
+    flat = flatten(without_location(config))
+    return {key: current_path(value) if isinstance(value, str) else value for key, value in flat.items()}
+
+
+def origin(groups: list[str], defaults: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    chosen = sorted(key for key in {*defaults, *settings} if defaults.get(key) != settings.get(key))
+    return {"origin": {"groups": groups, "chosen": chosen}}
+
+
+def added_by_a_release(key: str, runs: Sequence[Mapping[str, Any]]) -> bool:
+    """Whether some runs are from before the key, and the others have its default."""
+    having = [settings for settings in runs if key in settings]
+    return len(having) < len(runs) and all(key not in settings.get(CHOSEN, [key]) for settings in having)
 
 
 def differing_keys(runs: Sequence[Mapping[str, Any]], training_only: bool = False) -> list[str]:
-    """Where runs' settings differ, seeds and names aside. `training_only`: length and logging too."""
+    """Where runs' settings differ, seeds and names aside. `training_only`: length, logging, release too."""
     return [
         key
         for key in dict.fromkeys(key for settings in runs for key in settings)
         if any(settings.get(key) != runs[0].get(key) for settings in runs)
         and not (key.endswith("seed") and all(settings.get(key) == seed_of(settings) for settings in runs))
         and not _NAMES.search(key)
-        and not (training_only and FREE_TO_CHANGE.search(key))
+        and not (training_only and (FREE_TO_CHANGE.search(key) or added_by_a_release(key, runs)))
     ]
 
 

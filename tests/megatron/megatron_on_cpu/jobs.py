@@ -62,7 +62,7 @@ def step_on_nan(model, *overrides):
 def train_and_save(model, run, shards_only=False):
     """Three steps in bfloat16. `run` becomes a run folder with a checkpoint of the second."""
     from megatron_on_cpu.worker import launcher_config, megatron_worker
-    from verl_ext.integration.compose import plain
+    from verl_ext.integration.config.compose import plain
 
     config = launcher_config(model, *TRAINING)
     worker, folder = megatron_worker(config), RunFolder(run)
@@ -90,7 +90,7 @@ def export_with_megatron(run):
     from megatron.core import parallel_state
 
     from megatron_on_cpu.worker import stand_in_for_gpu
-    from verl_ext.launch.export import export
+    from verl_ext.cli.export import export
 
     stand_in_for_gpu()
     parallel_state.destroy_model_parallel()
@@ -102,7 +102,8 @@ def export_with_megatron(run):
         # It builds the device's name from an index.
         mock.patch("verl.utils.megatron_utils.get_device_id", return_value=0),
     ):
-        return export(run, None, None)
+        export(run)
+    return run / "export" / "step_2"
 
 
 def run_all(calls):

@@ -10,8 +10,8 @@ from verl.workers.config import TrainingWorkerConfig
 from verl.workers.engine_workers import TrainingWorker
 
 from megatron_on_cpu import cuda_stand_in, transformer_engine_stand_in
-from verl_ext.integration.compose import compose_config
-from verl_ext.overrides import literal
+from verl_ext.common.overrides import literal
+from verl_ext.integration.config.compose import compose_config
 
 
 @cache

@@ -1,5 +1,8 @@
 # @package _global_
-# CISPO, arXiv 2506.13585. Ratio bounds are [1 - low, 1 + high], so [0, 6].
+hydra:
+  help:
+    header: "CISPO, arXiv 2506.13585. Ratio bounds are [1 - low, 1 + high], so [0, 6]."
+
 actor_rollout_ref:
   actor:
     policy_loss:

@@ -1,5 +1,8 @@
 # @package _global_
-# DAPO, arXiv 2503.14476: a higher upper clip, dynamic sampling and a soft length penalty.
+hydra:
+  help:
+    header: "DAPO, arXiv 2503.14476: a higher upper clip, dynamic sampling and a soft length penalty."
+
 actor_rollout_ref:
   actor:
     policy_loss:

@@ -1,5 +1,8 @@
 # @package _global_
-# Dr. GRPO, arXiv 2503.20783: no division by the response's length or the group's deviation.
+hydra:
+  help:
+    header: "Dr. GRPO, arXiv 2503.20783: no division by the response's length or the group's deviation."
+
 actor_rollout_ref:
   actor:
     policy_loss:

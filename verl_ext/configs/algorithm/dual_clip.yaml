@@ -1,5 +1,8 @@
 # @package _global_
-# Dual-clip PPO, arXiv 1912.09729.
+hydra:
+  help:
+    header: "Dual-clip PPO, arXiv 1912.09729."
+
 actor_rollout_ref:
   actor:
     policy_loss:

@@ -1,5 +1,8 @@
 # @package _global_
-# GMPO, arXiv 2507.20673. The clip is in log space.
+hydra:
+  help:
+    header: "GMPO, arXiv 2507.20673. The clip is in log space."
+
 actor_rollout_ref:
   actor:
     policy_loss:

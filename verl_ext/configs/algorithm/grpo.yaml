@@ -1,5 +1,8 @@
 # @package _global_
-# GRPO, arXiv 2402.03300, with its KL term to the reference policy.
+hydra:
+  help:
+    header: "GRPO, arXiv 2402.03300, with its KL term to the reference policy."
+
 actor_rollout_ref:
   actor:
     policy_loss:

@@ -1,5 +1,8 @@
 # @package _global_
-# GSPO, arXiv 2507.18071. The clip is on the sequence's ratio.
+hydra:
+  help:
+    header: "GSPO, arXiv 2507.18071. The clip is on the sequence's ratio."
+
 actor_rollout_ref:
   actor:
     policy_loss:

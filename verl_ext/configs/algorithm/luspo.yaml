@@ -1,5 +1,8 @@
 # @package _global_
-# LUSPO, as in TRL: GSPO without its bias against long responses.
+hydra:
+  help:
+    header: "LUSPO, as in TRL: GSPO without its bias against long responses."
+
 actor_rollout_ref:
   actor:
     policy_loss:

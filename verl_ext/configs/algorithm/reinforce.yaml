@@ -1,5 +1,8 @@
 # @package _global_
-# REINFORCE with a group baseline.
+hydra:
+  help:
+    header: "REINFORCE with a group baseline."
+
 actor_rollout_ref:
   actor:
     policy_loss:

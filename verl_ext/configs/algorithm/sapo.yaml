@@ -1,5 +1,8 @@
 # @package _global_
-# SAPO, as in verl and TRL: a smooth gate in place of the clip.
+hydra:
+  help:
+    header: "SAPO, as in verl and TRL: a smooth gate in place of the clip."
+
 actor_rollout_ref:
   actor:
     policy_loss:

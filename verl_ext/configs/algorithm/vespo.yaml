@@ -1,5 +1,8 @@
 # @package _global_
-# VESPO, as in TRL. (k, lambda) keep their defaults: (2, 3) where A >= 0, else (3, 2).
+hydra:
+  help:
+    header: "VESPO, as in TRL. (k, lambda) keep their defaults: (2, 3) where A >= 0, else (3, 2)."
+
 actor_rollout_ref:
   actor:
     policy_loss:

@@ -6,4 +6,4 @@ actor_rollout_ref:
     enable_prefix_caching: ${verl_ext.savings.shared_prompt}
     max_num_seqs: 128
     agent:
-      agent_loop_manager_class: verl_ext.integration.rollout_manager.CountingAgentLoopManager
+      agent_loop_manager_class: verl_ext.integration.rollout.manager.CountingAgentLoopManager

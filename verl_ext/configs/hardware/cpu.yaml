@@ -1,8 +1,6 @@
 # @package _global_
 verl_ext:
-  # auto: bfloat16 where the CPU has instructions for it, else float32.
   dtype: auto
-  # Start Ray's workers as copies of one process that has already imported verl (Linux, Ray 2.61, local).
   fork_workers: true
   reward:
     processes: 2

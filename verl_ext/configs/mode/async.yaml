@@ -1,7 +1,6 @@
 # @package _global_
-# The sizes that follow from max_lag and the batch are worked out in verl_ext/integration/compose.py.
+# The sizes that follow from max_lag and the batch are worked out in integration/config/complete.py.
 verl_ext:
-  # How many versions of the policy a trajectory may be behind when it is trained on.
   max_lag: 1
 
 algorithm:

@@ -1,6 +1,5 @@
 # @package _global_
 verl_ext:
-  # The last tokens of the response budget, over which DAPO's length penalty sets in.
   overlong_buffer: 200
 
 data:

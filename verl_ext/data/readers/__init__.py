@@ -18,6 +18,7 @@ _READERS = {
     **dict.fromkeys((".xlsx", ".xlsm"), read_workbook),
 }
 _BY_CONTENT = {b"PAR1": read_parquet, b"PK\x03\x04": read_workbook}
+_KNOWN_SETS = dict.fromkeys(("gsm8k", "openai/gsm8k"), "openai/gsm8k:main")
 _HUB_NAME = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*(?::[\w.-]+)?", re.ASCII)
 
 
@@ -33,7 +34,8 @@ def open_sources(name: str, reading: Reading) -> tuple[Source, Source | None]:
         return _open_file(train, reading), _open_file(held_out, reading) if held_out else None
     nearby = "/" in name and path.parent.is_dir()
     if not path.exists() and not nearby and path.suffix.lower() not in _READERS and _HUB_NAME.fullmatch(name):
-        return read_hub(name)
+        repository, _, subset = _KNOWN_SETS.get(name.lower(), name).partition(":")
+        return read_hub(repository, subset or None)
     return _open_file(path, reading), None
 
 

@@ -7,15 +7,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from verl_ext.common.wording import one_line
 from verl_ext.data.columns import Reading
 from verl_ext.data.readers.records import Record, Source
 from verl_ext.errors import UsageError
-from verl_ext.wording import one_line
 
 FORMAT_KEY = b"verl_ext_format_version"
 FORMAT_VERSION = 1
 VALIDATION_SPLITS = ("validation", "val", "dev", "test")
-_KNOWN_SETS = {"gsm8k": "openai/gsm8k:main", "openai/gsm8k": "openai/gsm8k:main"}
 
 
 def read_parquet(path: Path, _reading: Reading) -> Source:
@@ -31,13 +30,12 @@ def read_parquet(path: Path, _reading: Reading) -> Source:
     return Source(str(path), _records(table), table=table)
 
 
-def read_hub(name: str) -> tuple[Source, Source | None]:
-    """The training split of `OWNER/NAME[:SUBSET]`, and its validation or test split if it has one."""
+def read_hub(name: str, subset: str | None) -> tuple[Source, Source | None]:
+    """A data set's training split, and its validation or test split if it has one."""
     from datasets import load_dataset
 
-    repository, _, subset = _KNOWN_SETS.get(name.lower(), name).partition(":")
     try:
-        splits = load_dataset(repository, subset or None)
+        splits = load_dataset(name, subset)
     except Exception as error:
         raise UsageError(
             f"{name} is no file here, and Hugging Face says: {one_line(str(error))} "

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from verl_ext.common.wording import count
 from verl_ext.data.columns import Reading, missing_column
 from verl_ext.data.readers.records import (
     HEADER_ROWS,
@@ -14,13 +14,12 @@ from verl_ext.data.readers.records import (
     Record,
     Source,
     bounded_lines,
-    encoding_of,
     header_names,
     header_place,
+    text_of,
     too_long,
 )
 from verl_ext.errors import UsageError
-from verl_ext.wording import count
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 
@@ -31,17 +30,17 @@ class _BadQuotes(UsageError):
 
 def read_delimited(path: Path, reading: Reading) -> Source:
     notes: list[str] = []
-    encoding = encoding_of(path, reading, notes)
+    text = text_of(path, reading, notes).replace("\0", "")
     csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS + 1))
-    separator, skipped, names = _find_header(path, encoding, reading)
+    separator, skipped, names = _find_header(path, text, reading)
     notes.append(f"separated by {_SEPARATORS[separator]}")
     notes += [f"{count(skipped, 'line')} above the header"] if skipped else []
-    quoted = separator != "\t" or _quotes_pair_up(path, encoding, skipped)
+    quoted = separator != "\t" or _quotes_pair_up(path, text, skipped)
     notes += [] if quoted else ["quotes are text"]
 
     def records() -> Iterator[Record]:
         short = []
-        for line, cells in _rows(path, encoding, separator, skipped + 1, quoted):
+        for line, cells in _rows(path, text, separator, skipped + 1, quoted):
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise UsageError(
                     f"{path}, line {line}: {len(cells)} fields under a header of {len(names)}. "
@@ -60,10 +59,9 @@ def read_delimited(path: Path, reading: Reading) -> Source:
     return Source(str(path), records(), notes, decimal_commas=separator == ";")
 
 
-def _find_header(path: Path, encoding: str, reading: Reading) -> tuple[str, int, list[str]]:
+def _find_header(path: Path, text: str, reading: Reading) -> tuple[str, int, list[str]]:
     """The separator, the number of lines above the header, and the header."""
-    with path.open(encoding=encoding) as file:
-        lines = [line.replace("\0", "") for line in islice(bounded_lines(file, path), HEADER_ROWS)]
+    lines = list(islice(bounded_lines(text, path), HEADER_ROWS))
     first = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
     tables = {
         separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines]
@@ -78,11 +76,11 @@ def _find_header(path: Path, encoding: str, reading: Reading) -> tuple[str, int,
     return separator, index, header_names(tables[separator][index], f"{path}, line {index + 1}")
 
 
-def _quotes_pair_up(path: Path, encoding: str, skipped: int) -> bool:
+def _quotes_pair_up(path: Path, text: str, skipped: int) -> bool:
     """Spreadsheets quote in TSV as in CSV. Most programs write TSV with no quoting at all."""
     spans_lines = False
     try:
-        for _, cells in _rows(path, encoding, "\t", skipped + 1, quoted=True):
+        for _, cells in _rows(path, text, "\t", skipped + 1, quoted=True):
             spans_lines |= any("\n" in cell for cell in cells)
     except _BadQuotes:
         if spans_lines:
@@ -92,7 +90,7 @@ def _quotes_pair_up(path: Path, encoding: str, skipped: int) -> bool:
 
 
 def _rows(
-    path: Path, encoding: str, separator: str, skipped: int, quoted: bool
+    path: Path, text: str, separator: str, skipped: int, quoted: bool
 ) -> Iterator[tuple[int, list[str]]]:
     # csv's strict mode rejects a space after a closing quote, and its lax mode swallows a stray quote.
     field = rf'(?: *"[^"]*(?:""[^"]*)*" *|(?! *")[^{re.escape(separator)}\n]*)'
@@ -100,24 +98,26 @@ def _rows(
     taken: list[str] = []
     line, size = skipped + 1, 0
 
-    def remembered(lines: Iterator[str]) -> Iterator[str]:
+    def remembered() -> Iterator[str]:
         nonlocal size
-        for text in lines:
-            if (size := size + len(text)) > ROW_CHARACTERS:
+        for piece in islice(bounded_lines(text, path), skipped, None):
+            if (size := size + len(piece)) > ROW_CHARACTERS:
                 raise too_long(f"{path}, line {line}")
-            taken.append(text.replace("\0", ""))
-            yield taken[-1]
+            taken.append(piece)
+            yield piece
 
-    with path.open(encoding=encoding) as file:
-        lines = remembered(islice(bounded_lines(file, path), skipped, None))
-        quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
-        for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True, quoting=quoting):
-            text = "".join(taken)
-            if quoted and '"' in text and not well_formed(text):
-                raise _BadQuotes(
-                    f"{path}, line {line}: a field begins with a double quote and does not end with one. "
-                    'Put the whole field in quotes, and write each quote in it as "".'
-                )
-            yield line, cells
-            line, size = line + len(taken), 0
-            taken.clear()
+    for cells in csv.reader(
+        remembered(),
+        delimiter=separator,
+        skipinitialspace=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+    ):
+        row = "".join(taken)
+        if quoted and '"' in row and not well_formed(row):
+            raise _BadQuotes(
+                f"{path}, line {line}: a field begins with a double quote and does not end with one. "
+                'Put the whole field in quotes, and write each quote in it as "".'
+            )
+        yield line, cells
+        line, size = line + len(taken), 0
+        taken.clear()

@@ -4,24 +4,21 @@ import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from verl_ext.data.columns import Reading
-from verl_ext.data.readers.records import NESTING, Record, Source, bounded_lines, encoding_of
-from verl_ext.errors import UsageError
+from verl_ext.data.readers.records import NESTING, Record, Source, bounded_lines, repeated, text_of
+from verl_ext.errors import NeedsOption, UsageError
 
 _SPACE = re.compile(r"\s*")
-_PEEK_CHARACTERS = 4096
+_ONE_ROW_A_LINE = re.compile(r"\s*\{.*\}[^\S\n]*\n\s*\S")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = dict(pairs)
     if len(values) < len(pairs):
-        seen: set[str] = set()
-        twice = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
-        raise ValueError(f"the key {twice!r} comes twice")
+        raise ValueError(f"the key {repeated(key for key, _ in pairs)[0]!r} comes twice")
     return values
 
 
@@ -31,11 +28,11 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=Decimal,
 
 def read_json(path: Path, reading: Reading) -> Source:
     notes: list[str] = []
-    encoding = encoding_of(path, reading, notes)
+    text = text_of(path, reading, notes)
 
     def records() -> Iterator[Record]:
-        by_line = _one_value_a_line(path, encoding)
-        for place, value in _lines(path, encoding) if by_line else _document(path, encoding, reading, notes):
+        by_line = _ONE_ROW_A_LINE.match(text)
+        for place, value in _lines(path, text) if by_line else _document(path, text, reading, notes):
             _check_nesting(value, f"{path}, {place}")
             if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
                 value = {"messages": value}
@@ -48,31 +45,17 @@ def read_json(path: Path, reading: Reading) -> Source:
     return Source(str(path), records(), notes)
 
 
-def _one_value_a_line(path: Path, encoding: str) -> bool:
-    with path.open(encoding=encoding) as file:
-        if not file.read(_PEEK_CHARACTERS).lstrip().startswith("{"):
-            return False
-        file.seek(0)
-        # A .json file may be one long line, which is not a row.
-        lines = bounded_lines(file, path) if path.suffix.lower() != ".json" else file
-        first = list(islice(filter(str.strip, lines), 2))
-    return len(first) == 2 and first[0].rstrip().endswith("}")
+def _lines(path: Path, text: str) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(map(str.strip, bounded_lines(text, path)), start=1):
+        if line:
+            value, end = _decode(line, 0, path, number)
+            if end < len(line):
+                raise _not_json(path, number, "there is more after the row's end")
+            yield f"line {number}", value
 
 
-def _lines(path: Path, encoding: str) -> Iterator[tuple[str, Any]]:
-    with path.open(encoding=encoding) as file:
-        for number, line in enumerate(bounded_lines(file, path), start=1):
-            if text := line.strip():
-                value, end = _decode(text, 0, path, number)
-                if end < len(text):
-                    raise _not_json(path, number, "there is more after the row's end")
-                yield f"line {number}", value
-
-
-def _document(path: Path, encoding: str, reading: Reading, notes: list[str]) -> Iterator[tuple[str, Any]]:
+def _document(path: Path, text: str, reading: Reading, notes: list[str]) -> Iterator[tuple[str, Any]]:
     """A list of rows, rows one after another, or one object that holds them."""
-    with path.open(encoding=encoding) as file:
-        text = file.read()
     line, position = 1, 0
 
     def advance(to: int) -> str:
@@ -113,7 +96,9 @@ def _held_rows(
     }
     if tables:
         if (len(tables) > 1 or reading.sheet) and reading.sheet not in tables:
-            raise UsageError(f"{path} holds the lists {', '.join(map(repr, tables))}. Name one with --sheet.")
+            raise NeedsOption(
+                f"{path} holds the lists {', '.join(map(repr, tables))}. Name one with --sheet."
+            )
         name = reading.sheet or next(iter(tables))
         notes.append(f"the list {name!r}")
         return [(f"item {number}", row) for number, row in enumerate(tables[name], start=1)]

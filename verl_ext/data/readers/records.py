@@ -1,14 +1,15 @@
 """What every reader yields, and the limits that it keeps."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from verl_ext.common.files import read_text
 from verl_ext.data.columns import Reading, plain_name
-from verl_ext.errors import UsageError
-from verl_ext.text_files import WINDOWS, find_encoding
+from verl_ext.errors import NeedsOption, UsageError
 
 # Four times a context of a million tokens.
 ROW_CHARACTERS = 16_000_000
@@ -35,19 +36,22 @@ class Source:
     """Whether the file comes from a place where 1,234 may be a decimal."""
 
 
-def encoding_of(path: Path, reading: Reading, notes: list[str]) -> str:
-    encoding = find_encoding(path, reading.encoding, "Save it as UTF-8, or name its --encoding.")
-    if encoding == WINDOWS and not reading.encoding:
-        notes.append(f"not UTF-8, so read as {WINDOWS}")
-    return encoding
+def text_of(path: Path, reading: Reading, notes: list[str]) -> str:
+    try:
+        text, encoding = read_text(path, reading.encoding, "Save it as UTF-8, or name its --encoding.")
+    except UsageError as error:
+        raise NeedsOption(error) from None
+    if encoding == "cp1252" and not reading.encoding:
+        notes.append("not UTF-8, so read as windows-1252")
+    return text
 
 
-def bounded_lines(file: IO[str], name: object) -> Iterator[str]:
-    for number, line in enumerate(iter(partial(file.readline, ROW_CHARACTERS + 1), ""), start=1):
-        if len(line) > ROW_CHARACTERS:
+def bounded_lines(text: str, name: object) -> Iterator[str]:
+    for number, line in enumerate(re.finditer(".*\n|.+", text), start=1):
+        if line.end() - line.start() > ROW_CHARACTERS:
             raise too_long(f"{name}, line {number}")
         # Files that were joined keep their byte-order marks.
-        yield line.removeprefix("\ufeff")
+        yield line[0].removeprefix("\ufeff")
 
 
 def too_long(where: str) -> UsageError:
@@ -65,12 +69,13 @@ def header_names(cells: Sequence[str], where: str) -> list[str]:
     names = [cell.strip() for cell in cells]
     while names and not names[-1]:
         names.pop()
-    seen = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise UsageError(f"{where}: two columns are named {name!r}. Rename or remove one.")
-        seen.add(name)
+    for name in repeated(filter(None, names)):
+        raise UsageError(f"{where}: two columns are named {name!r}. Rename or remove one.")
     return names
+
+
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, times in Counter(names).items() if times > 1]
 
 
 def repeats_header(values: dict[str, Any]) -> bool:

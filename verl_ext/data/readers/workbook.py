@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 from warnings import catch_warnings, simplefilter
 
+from verl_ext.common.wording import count
 from verl_ext.data.columns import Reading, missing_column
 from verl_ext.data.readers.records import HEADER_ROWS, Record, Source, header_names, header_place
-from verl_ext.errors import UsageError
-from verl_ext.wording import count
+from verl_ext.errors import NeedsOption, UsageError
 
 # Real sheets unpack to about 10 times their size.
 _GROWTH = 500
@@ -76,7 +76,7 @@ def _find_header(book: Any, path: Path, reading: Reading) -> tuple[Any, int, lis
         raise missing_column("prompt", reading.prompt_column, widest, str(path))
     title, *others = [title for title, (score, _) in places.items() if score == best]
     if others:
-        raise UsageError(f"{path} has problems on the sheets {[title, *others]}. Name one with --sheet.")
+        raise NeedsOption(f"{path} has problems on the sheets {[title, *others]}. Name one with --sheet.")
     index = places[title][1]
     return sheets[title], index, header_names(tops[title][index], f"{path}, row {index + 1}")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
+from verl_ext.common.user_code import load_module
 from verl_ext.errors import UsageError, unknown_name
 from verl_ext.integration.auditing.checks import CHECKS
 from verl_ext.integration.auditing.trial import Trial, trials
-from verl_ext.user_code import load_module
 
 __all__ = ["AuditReport", "audit"]
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +10,7 @@ from torch import Tensor
 from verl.trainer.ppo.core_algos import get_policy_loss_fn
 
 from verl_ext.integration.auditing.trial import Split, Trial
-from verl_ext.integration.policy_loss import PolicyLoss
+from verl_ext.integration.loss.policy import PolicyLoss
 
 _RELATIVE, _ABSOLUTE = 1e-4, 1e-6
 # A gradient comes back in its input's type.
@@ -57,7 +58,7 @@ def order(trial: Trial) -> str | None:
 def poison(trial: Trial) -> str | None:
     expected = trial.evaluate()
     for value in (math.nan, math.inf, -math.inf):
-        poisoned = trial.mapped(lambda x, value=value: torch.where(trial.mask, x, value))
+        poisoned = trial.mapped(partial(torch.masked_fill, mask=~trial.mask, value=value))
         if problem := _differs(f"with {value} under the mask", poisoned.evaluate(), expected):
             return problem
     return None

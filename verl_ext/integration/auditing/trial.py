@@ -1,7 +1,7 @@
 """A small random window, and a loss run on it the way verl would."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -14,10 +14,10 @@ from verl.utils.py_functional import append_to_dict
 from verl.workers.config import ActorConfig
 from verl.workers.utils import losses
 
+from verl_ext.algorithms.window import AGGREGATIONS
 from verl_ext.errors import unknown_name
-from verl_ext.integration.loss_config import STOCK_KEYS, OpenPolicyLossConfig
-from verl_ext.integration.policy_loss import PolicyLoss
-from verl_ext.window import AGGREGATIONS
+from verl_ext.integration.loss.config import STOCK_KEYS, OpenPolicyLossConfig
+from verl_ext.integration.loss.policy import PolicyLoss
 
 # By rank, then by micro-batch: the rows.
 Split = Sequence[Sequence[Sequence[int]]]
@@ -25,6 +25,7 @@ Split = Sequence[Sequence[Sequence[int]]]
 # Smallest first, so that the first failure is the easiest to read.
 _SHAPES = ((2, 1), (2, 2), (2, 3), (4, 4), (8, 7))
 _ACTOR_KEYS = frozenset(field.name for field in fields(ActorConfig))
+_BASICS = {"strategy": "fsdp", "rollout_n": 1, "ppo_micro_batch_size_per_gpu": 1, "loss_scale_factor": 16}
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,9 @@ class Trial:
     def changed(self, **inputs: Tensor) -> "Trial":
         return replace(self, inputs={**self.inputs, **inputs})
 
-    def mapped(self, function: Any) -> "Trial":
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Trial":
         """Apply a function to every input but the mask."""
-        return self.changed(
-            **{name: function(x) for name, x in self.inputs.items() if name != "response_mask"}
-        )
+        return self.changed(**{name: function(x) for name, x in self.inputs.items() if x is not self.mask})
 
     def evaluate(self, split: Split | None = None, sequences: int | None = None) -> tuple[Tensor, Tensor]:
         """The window's loss and its gradient: summed over micro-batches, averaged over ranks."""
@@ -69,9 +68,8 @@ class Trial:
             arguments = {"rollout_is_weights": None} | {name: x[list(rows)] for name, x in inputs.items()}
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(0)
-                total = total + loss_function(**arguments, loss_agg_mode=self.aggregation, config=config)[
-                    0
-                ] / len(split)
+                loss, _ = loss_function(**arguments, loss_agg_mode=self.aggregation, config=config)
+            total = total + loss / len(split)
         gradient = torch.autograd.grad(total, log_prob, allow_unused=True)[0] if total.requires_grad else None
         return total.detach(), torch.zeros_like(log_prob).double() if gradient is None else gradient.double()
 
@@ -89,35 +87,22 @@ class Trial:
         return {name: Metric.aggregate_dp([rank[name] for rank in ranks]) for name in ranks[0]}
 
     def describe(self) -> str:
-        shown = {
-            name: x
-            for name, x in self.inputs.items()
-            if name != "rollout_log_prob" or "weight_hook" in self.settings
-        }
         lines = [
             f"{name} = {[[round(v, 2) for v in row] for row in (x * 1).tolist()]}"
-            for name, x in shown.items()
+            for name, x in self.inputs.items()
+            if name != "rollout_log_prob" or "weight_hook" in self.settings
         ]
         return "\n".join([f"loss_agg_mode = {self.aggregation}", *lines])
 
     def config(self) -> ActorConfig:
         actor = {name: value for name, value in self.settings.items() if name in _ACTOR_KEYS}
         own = {name: value for name, value in self.settings.items() if name not in _ACTOR_KEYS}
-        basics = {
-            "strategy": "fsdp",
-            "rollout_n": 1,
-            "ppo_micro_batch_size_per_gpu": 1,
-            "loss_scale_factor": 16,
-        }
         policy_loss = OpenPolicyLossConfig(loss_mode=self.name, **own)
-        return ActorConfig(**(basics | actor | {"loss_agg_mode": self.aggregation}), policy_loss=policy_loss)
+        return ActorConfig(**(_BASICS | actor | {"loss_agg_mode": self.aggregation}), policy_loss=policy_loss)
 
     def _window(self, split: Split, sequences: int | None) -> dict[str, int]:
-        return {
-            "dp_size": len(split),
-            "batch_num_tokens": int(self.mask.sum()),
-            "global_batch_size": sequences or len(self.mask),
-        }
+        tokens, sequences = int(self.mask.sum()), sequences or len(self.mask)
+        return {"dp_size": len(split), "batch_num_tokens": tokens, "global_batch_size": sequences}
 
     def as_verl_has_it(self, rows: Sequence[int], window: dict[str, int]) -> tuple[dict[str, Tensor], Any]:
         """Jagged rows, behind a prompt of one token."""

@@ -1,0 +1,56 @@
+"""A user's own objective."""
+
+import re
+
+import pytest
+import torch
+from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+
+from support.losses import call, row_inputs
+from support.smoke import REPO
+from verl_ext import audit, objective
+from verl_ext.algorithms.objectives import OBJECTIVES
+from verl_ext.errors import UsageError
+
+pytestmark = pytest.mark.usefixtures("restored_registries")
+EXAMPLE = REPO / "examples" / "own_objective" / "soft_clip.py"
+
+
+def test_the_example_is_ten_lines_passes_the_audit_and_is_the_one_in_the_docs():
+    text = EXAMPLE.read_text()
+    assert len(text.splitlines()) <= 10
+    assert text in (REPO / "docs" / "own-objective.md").read_text()
+    report = audit("soft_clip", module=str(EXAMPLE))
+    assert report, report
+
+
+def test_a_sequence_formula_gets_the_window_rule_its_setting_and_the_metrics():
+    @objective("by_sequence")
+    def by_sequence(tokens, *, scale: float = 1.0):
+        return scale * tokens.row_sum(tokens.log_ratio)
+
+    inputs = row_inputs([[0.1, 0.2], [0.4]], [1.0, 1.0])
+    loss, gradient, metrics = call("by_sequence", inputs, split=[[[0]], [[1]]], policy_loss={"scale": 2})
+    assert loss == pytest.approx(0.7)
+    torch.testing.assert_close(gradient, torch.tensor([[1.0, 1.0], [1.0, 0.0]]))
+    assert metrics["ppo_kl"] == pytest.approx(-0.4)
+    with pytest.raises(UsageError, match="scale='big' must be of type float"):
+        call("by_sequence", inputs, policy_loss={"scale": "big"})
+
+
+def test_a_formula_that_averages_by_itself_is_refused():
+    objective("averaged")(lambda tokens: tokens.log_prob.mean())
+    with pytest.raises(UsageError, match="must return a loss per token"):
+        call("averaged", row_inputs([[0.1]], [1.0]))
+
+
+def test_a_setting_needs_a_type_and_a_default():
+    with pytest.raises(UsageError, match=re.escape("width: float = 0.2")):
+        objective("untyped")(lambda tokens, width=0.2: tokens.log_prob)
+    assert "untyped" not in POLICY_LOSS_REGISTRY
+
+
+def test_one_of_our_names_cannot_be_taken():
+    with pytest.raises(UsageError, match="Choose another name"):
+        objective("cispo")(lambda tokens: tokens.log_prob)
+    assert OBJECTIVES["cispo"].formula.__module__ == "verl_ext.algorithms.objectives.cispo"

@@ -1,0 +1,112 @@
+"""Through verl's FSDP engine, every saving leaves the gradient and the loss as they were."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from support.fixed_batch import ADVANTAGES, ALL_TERMS, Case, assert_same_gradient, on_ranks, run_fsdp_cases
+from verl_ext.configs.settings import NO_SAVINGS, Savings
+
+ALL = Savings()
+LOSSES = ("geo_mean", "cispo", "dual_clip", "reinforce")
+SIGNALS = {
+    "mixed": ADVANTAGES,
+    "silent rank": (*ADVANTAGES[:4], 0.0, 0.0, 0.0, 0.0),
+    "silent window": (0.0,) * 8,
+}
+ALONE = ("zero_advantage_rows", "shared_prompt", "response_logits")
+PACKED = replace(NO_SAVINGS, shared_prompt=True, response_logits=True)
+
+CASES = {}
+for loss, signal in itertools.product(LOSSES, SIGNALS):
+    CASES[loss, signal, "off"] = Case(loss, advantages=SIGNALS[signal])
+    for split in ("dynamic", "single"):
+        CASES[loss, signal, split] = Case(loss, split, advantages=SIGNALS[signal], orders={"savings": ALL})
+for loss in LOSSES:
+    CASES[loss, "first update", "off"] = Case(loss, old_policy="computed")
+    CASES[loss, "first update", "on"] = Case(loss, "dynamic", orders={"savings": ALL}, old_policy="current")
+    CASES[loss, "first update", "scored"] = Case(
+        loss, "dynamic", orders={"savings": ALL}, old_policy="computed"
+    )
+for name in ALONE:
+    CASES[name] = Case("geo_mean", "dynamic", orders={"savings": replace(NO_SAVINGS, **{name: True})})
+for loss in ("cispo", "vanilla"):
+    CASES[loss, "terms", "off"] = Case(loss, actor=ALL_TERMS, data={"temperature": 0.7})
+    CASES[loss, "terms", "on"] = Case(
+        loss, "dynamic", ALL_TERMS, data={"temperature": 0.7}, orders={"savings": PACKED}
+    )
+CASES["unused"] = Case("reinforce", orders={"savings": ALL, "ratios_known": False}, old_policy="unused")
+for length in (2, 20):
+    CASES["flash", length, "off"] = Case("cispo", prompt_lengths=(length,) * 3)
+    CASES["flash", length, "on"] = replace(
+        CASES["flash", length, "off"], orders={"savings": PACKED}, flash=True
+    )
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 rank", "2 ranks"])
+def outcomes(request, tiny, tmp_path_factory):
+    return on_ranks(request.param, tmp_path_factory.mktemp("ranks"), run_fsdp_cases, tiny.model, CASES)
+
+
+def assert_same_update(actual, expected):
+    assert_same_gradient(actual.gradient, expected.gradient)
+    for name in ("actor/pg_loss", "actor/loss", "actor/grad_norm"):
+        assert actual.metrics[name] == pytest.approx(expected.metrics[name], rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("signal", ["mixed", "silent rank"])
+def test_all_savings_leave_the_update_alone(outcomes, loss, signal):
+    assert_same_update(outcomes[loss, signal, "dynamic"], outcomes[loss, signal, "off"])
+    assert_same_update(outcomes[loss, signal, "single"], outcomes[loss, signal, "off"])
+    assert outcomes[loss, signal, "single"].metrics == pytest.approx(
+        outcomes[loss, signal, "dynamic"].metrics, rel=1e-5, abs=1e-6
+    )
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_window_without_signal_still_steps_on_a_zero_gradient_and_logs_no_ratio(outcomes, loss):
+    for split in ("off", "dynamic", "single"):
+        outcome = outcomes[loss, "silent window", split]
+        assert len(outcome.gradient) > 0
+        assert not outcome.gradient.any()
+        assert outcome.metrics["actor/pg_loss"] == 0
+        assert ("actor/probs_ratio" in outcome.metrics) == (split == "off")
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("how", ["on", "scored"])
+def test_the_first_update_needs_no_old_policy_pass(outcomes, loss, how):
+    assert_same_update(outcomes[loss, "first update", how], outcomes[loss, "first update", "off"])
+    assert outcomes[loss, "first update", how].metrics["actor/probs_ratio_max"] == pytest.approx(1, abs=1e-5)
+
+
+def test_reinforce_needs_none_at_all_and_logs_nothing_that_it_would_have_told(outcomes):
+    assert_same_update(outcomes["unused"], outcomes["reinforce", "mixed", "off"])
+    assert "actor/approx_entropy" in outcomes["unused"].metrics
+    assert not [name for name in outcomes["unused"].metrics if "ratio" in name or "kl" in name]
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_each_saving_alone_spares_tokens(outcomes, name):
+    expected = outcomes["geo_mean", "mixed", "off"]
+    assert_same_update(outcomes[name], expected)
+    assert outcomes[name].tokens < expected.tokens
+
+
+@pytest.mark.parametrize("loss", ["cispo", "vanilla"])
+def test_packing_keeps_entropy_kl_temperature_and_every_metric(outcomes, loss):
+    actual, expected = outcomes[loss, "terms", "on"], outcomes[loss, "terms", "off"]
+    assert_same_gradient(actual.gradient, expected.gradient)
+    assert actual.metrics == pytest.approx(expected.metrics, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize(("length", "shared"), [(2, False), (20, True)])
+def test_flash_attention_is_left_only_where_sharing_saves_a_third(outcomes, length, shared):
+    actual = outcomes["flash", length, "on"]
+    assert_same_update(actual, outcomes["flash", length, "off"])
+    # 8 prompts and 37 response tokens, of which each row's last predicts nothing.
+    unshared = 8 * length + 37 - 8
+    assert (actual.tokens < unshared, actual.flash_calls == 0) == (shared, shared)
+    assert actual.tokens <= unshared

@@ -1,0 +1,61 @@
+"""What the plugin does to the config of verl's own script."""
+
+import copy
+
+import pytest
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+from verl.trainer import main_ppo
+from verl.utils.config import omega_conf_to_dataclass
+
+from support.smoke import ACTOR
+from verl_ext.errors import UsageError
+from verl_ext.integration.config.compose import compose_stock
+
+LOSS = f"{ACTOR}.policy_loss.loss_mode"
+
+
+@pytest.fixture
+def validated(monkeypatch):
+    def validate(*overrides):
+        monkeypatch.setattr(
+            HydraConfig.instance(),
+            "cfg",
+            OmegaConf.create({"hydra": {"overrides": {"task": list(overrides)}}}),
+        )
+        config = compose_stock([f"{ACTOR}.use_dynamic_bsz=true", *overrides])
+        before = copy.deepcopy(config)
+        main_ppo.validate_config(config=config, use_reference_policy=False, use_critic=False)
+        return config, before
+
+    return validate
+
+
+def test_a_run_that_selects_none_of_our_names_is_unchanged(validated):
+    config, before = validated(f"{ACTOR}.clip_ratio=0.4", f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm")
+    assert OmegaConf.to_container(config) == OmegaConf.to_container(before)
+
+
+@pytest.mark.parametrize(
+    ("named", "loss"), [((), "reinforce"), ((f"{LOSS}=cispo",), "cispo"), ((f"{LOSS}=vanilla",), "vanilla")]
+)
+def test_the_reinforce_estimator_selects_its_loss_unless_another_is_named(validated, named, loss):
+    assert OmegaConf.select(validated("algorithm.adv_estimator=reinforce", *named)[0], LOSS) == loss
+
+
+def test_our_keys_reach_the_workers_dataclass(validated):
+    config, _ = validated(f"{LOSS}=reinforce", f"+{ACTOR}.policy_loss.weight_hook=sampler")
+    assert omega_conf_to_dataclass(config.actor_rollout_ref.actor).policy_loss.weight_hook == "sampler"
+
+
+def test_the_length_constant_is_the_response_limit_and_the_log_says_whose_loss_it_is(validated, capsys):
+    config, _ = validated(
+        f"{LOSS}=cispo", f"{ACTOR}.loss_agg_mode=seq-mean-token-sum-norm", "data.max_response_length=77"
+    )
+    assert config.actor_rollout_ref.actor.loss_scale_factor == 77
+    assert "verl's own is verl_cispo" in capsys.readouterr().out
+
+
+def test_bypass_mode_is_refused_where_it_would_replace_the_loss(validated):
+    with pytest.raises(UsageError, match="legacy trainer replaces cispo"):
+        validated(f"{LOSS}=cispo", "algorithm.rollout_correction.bypass_mode=true", "trainer.use_v1=false")

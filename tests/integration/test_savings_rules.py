@@ -1,0 +1,93 @@
+"""Each saving turns itself off, with a reason, where it would not be exact."""
+
+from dataclasses import asdict
+
+import pytest
+from transformers import AutoConfig
+
+from support.planning import configured
+from support.smoke import ACTOR
+from verl_ext import objective
+from verl_ext.configs.settings import Savings
+from verl_ext.integration.config.savings import allowed_savings
+
+ALL = OLD, ZERO, SHARED, LOGITS = tuple(asdict(Savings()))
+MODEL, CORRECTION = "actor_rollout_ref.model", "algorithm.rollout_correction"
+
+
+def off(values=(), groups=(), **model):
+    """Why each saving is off."""
+    model = AutoConfig.for_model(**({"model_type": "llama"} | model))
+    savings, reasons = allowed_savings(configured(dict(values), *groups), model)
+    assert {name for name, on in asdict(savings).items() if not on} == reasons.keys()
+    return reasons
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "names", "cause"),
+    [
+        ("distillation.enabled", True, ALL, "distillation"),
+        (f"{MODEL}.lora.dropout", 0.1, ALL, "dropout"),
+        (f"{ACTOR}.policy_loss.loss_mode", "kl_cov", (OLD, ZERO), "not one of verl_ext's"),
+        ("algorithm.use_kl_in_reward", True, (OLD, ZERO), "KL penalty"),
+        ("algorithm.adv_estimator", "rloo", (OLD, ZERO), "estimator"),
+        (f"{CORRECTION}.bypass_mode", True, (OLD,), "bypass"),
+        (f"{CORRECTION}.rollout_is", "token", (OLD,), "rollout correction"),
+        (f"{CORRECTION}.rollout_rs", "token_k1", (OLD,), "rollout correction"),
+        (f"{ACTOR}.entropy_coeff", 0.01, (ZERO,), "entropy"),
+        (f"{ACTOR}.calculate_entropy", True, (ZERO,), "entropy"),
+        (f"{ACTOR}.use_kl_loss", True, (ZERO,), "KL term"),
+        (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size", 2, ALL[1:], "sequence parallelism"),
+        ("actor_rollout_ref.ref.ulysses_sequence_parallel_size", 2, ALL[1:], "sequence parallelism"),
+        (f"{MODEL}.use_fused_kernels", True, (SHARED, LOGITS), "use_fused_kernels"),
+        (f"{ACTOR}.calculate_sum_pi_squared", True, (SHARED, LOGITS), "calculate_sum_pi_squared"),
+        (f"{ACTOR}.fsdp_config.pad_to_length", True, (SHARED, LOGITS), "pad_to_length"),
+        (f"{MODEL}.target_modules", ["q_proj", "lm_head"], (SHARED, LOGITS), "adapter"),
+        (f"{MODEL}.lora_adapter_path", "adapter", (SHARED, LOGITS), "adapter"),
+    ],
+)
+def test_what_a_setting_rules_out(key, value, names, cause):
+    assert {name: cause in reason for name, reason in off({key: value}).items()} == dict.fromkeys(names, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "names"),
+    [
+        ({}, ()),
+        ({"attention_dropout": 0.1}, ALL),
+        ({"resid_pdrop": 0.1}, ALL),
+        ({"model_type": "gemma"}, (SHARED, LOGITS)),
+        ({"model_type": "gemma2"}, (SHARED, LOGITS)),
+        ({"model_type": "mistral", "sliding_window": 64}, (SHARED, LOGITS)),
+        ({"sliding_window": 64, "use_sliding_window": False}, ()),
+        ({"model_type": "qwen3_moe", "output_router_logits": True}, ALL[1:]),
+    ],
+)
+def test_what_a_model_rules_out(model, names):
+    assert off(**model).keys() == set(names)
+
+
+def test_fsdp1_has_them_all_and_megatron_only_the_first_unless_it_replays_routes():
+    assert off(groups=("hardware=gpu", "backend=fsdp")) == {}
+    megatron = ("hardware=gpu", "backend=megatron")
+    assert off(groups=megatron) == dict.fromkeys(ALL[1:], "it is built for FSDP, not megatron")
+    assert "router replay" in off({f"{ACTOR}.megatron.router_replay.mode": "R2"}, megatron)[OLD]
+
+
+@pytest.mark.usefixtures("restored_registries")
+def test_an_objective_must_declare_that_it_learns_nothing_without_an_advantage():
+    objective("undeclared")(lambda tokens: tokens.ratio)
+    assert off({f"{ACTOR}.policy_loss.loss_mode": "undeclared"}).keys() == {ZERO}
+
+
+def test_the_first_reason_is_the_one_given():
+    assert "distillation" in off({"distillation.enabled": True, f"{ACTOR}.use_kl_loss": True})[ZERO]
+
+
+@pytest.mark.parametrize(
+    ("switch", "savings", "reasons"),
+    [(LOGITS, Savings(True, True, False, False), [SHARED]), (SHARED, Savings(True, True, False, True), [])],
+)
+def test_a_switch_that_is_off_needs_no_reason_and_sharing_builds_on_response_logits(switch, savings, reasons):
+    result = allowed_savings(configured({f"verl_ext.savings.{switch}": False}), AutoConfig.for_model("llama"))
+    assert (result[0], list(result[1])) == (savings, reasons)

@@ -1,0 +1,58 @@
+import pytest
+
+from verl_ext.errors import WorkerDied
+from verl_ext.integration.trainer.recorder import Recorder
+from verl_ext.runs.folder import SAVED, RunFolder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return RunFolder(tmp_path)
+
+
+def train(folder, saving, steps, keep=None):
+    recorder = Recorder(folder, keep, lambda: None)
+    for step in range(steps + 1):
+        if step in saving:
+            folder.checkpoint(step).mkdir(parents=True)
+        recorder.log({SAVED: 1.0} if step in saving else {}, step)
+    return recorder
+
+
+@pytest.mark.parametrize(("keep", "left"), [(None, [1, 2, 3]), (2, [2, 3]), (1, [3])])
+def test_old_checkpoints_go_once_a_new_one_is_whole(folder, keep, left):
+    train(folder, (1, 2, 3), 4, keep)
+    assert sorted(folder.checkpoints.iterdir()) == list(map(folder.checkpoint, left))
+
+
+def test_a_step_in_which_a_worker_died_is_not_recorded(folder):
+    def check_workers():
+        raise WorkerDied
+
+    with pytest.raises(WorkerDied):
+        Recorder(folder, 1, check_workers).log({}, 1)
+    assert folder.read_metrics() == {}
+
+
+@pytest.mark.parametrize("mode", ["auto", "resume_path"])
+def test_the_folders_own_checkpoint_comes_first(folder, mode):
+    assert train(folder, (2,), 3).rewind(mode) == {
+        "resume_mode": "resume_path",
+        "resume_from_path": str(folder.path / "checkpoints" / "global_step_2"),
+        "val_before_train": False,
+    }
+    assert list(folder.read_metrics()) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("mode", "steps", "changes"),
+    [("auto", 1, {"resume_mode": "disable"}), ("resume_path", 1, {}), ("disable", 0, {})],
+)
+def test_without_one_the_log_starts_again_and_verls_marker_is_not_followed(folder, mode, steps, changes):
+    assert train(folder, (), steps).rewind(mode) == changes
+    assert folder.read_metrics() == {}
+
+
+def test_a_plain_command_that_does_not_resume_drops_no_step(folder):
+    assert train(folder, (1,), 2).rewind("disable") == {}
+    assert list(folder.read_metrics()) == [0, 1, 2]

@@ -1,0 +1,98 @@
+"""A run outlives a release. The later release is a copy of the config groups, edited."""
+
+import shutil
+
+import pytest
+
+from support.planning import check
+from support.smoke import ACTOR
+from verl_ext.configs import catalog
+from verl_ext.errors import UsageError
+from verl_ext.integration.config import compose
+from verl_ext.integration.config.facts import run_folder
+from verl_ext.runs.folder import SAVED
+from verl_ext.runs.settings import differing_keys
+
+LR = f"{ACTOR}.optim.lr"
+NEW_KEY = (
+    "train.yaml",
+    "  leave_one_out: false",
+    "  leave_one_out: false\n  novelty: 1\n  follower: ${seed}",
+)
+NEW_RATE = ("hardware/cpu.yaml", "lr: 1.0e-5", "lr: 3.0e-5")
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    configs = shutil.copytree(catalog.CONFIG_DIR, tmp_path / "configs")
+    for module in (catalog, compose):
+        monkeypatch.setattr(module, "CONFIG_DIR", configs)
+
+    def edit(file, old, new):
+        text = (configs / file).read_text()
+        assert old in text
+        (configs / file).write_text(text.replace(old, new))
+
+    return edit
+
+
+def train_a_step(*overrides, **variables):
+    plan = check(*overrides, **variables)
+    folder = run_folder(plan.config)
+    folder.checkpoint(step := folder.last_checkpoint() + 1).mkdir(parents=True)
+    folder.write_config(plan.record, {})
+    folder.append_metrics(step, {SAVED: 1})
+    return plan
+
+
+def test_an_added_key_is_ours_unless_the_user_changes_it(release):
+    before = train_a_step("seed=3")
+    release(*NEW_KEY)
+    with pytest.raises(UsageError, match=r"restore:\n  algorithm.novelty: None there, 2 now$"):
+        check("seed=3", "algorithm.novelty=2")
+    after = check("seed=3", "algorithm.novelty=1")
+    assert (after.config.algorithm.novelty, after.config.algorithm.follower, after.warnings) == (1, 3, [])
+    assert "algorithm.novelty" not in differing_keys([before.settings, after.settings], training_only=True)
+
+
+def test_a_run_keeps_the_default_that_it_began_with_through_every_later_start(release):
+    train_a_step()
+    release(*NEW_RATE)
+    for _ in range(2):
+        plan = train_a_step()
+        assert plan.config.actor_rollout_ref.actor.optim.lr == 1e-5
+        assert plan.warnings == [f"this run keeps {LR}=1e-05, the default when it began."]
+    with pytest.raises(UsageError, match="lr: 1e-05 there, 3e-05 now"):
+        check(f"{LR}=3e-5")
+    assert check(RUN_DIR="another").config.actor_rollout_ref.actor.optim.lr == 3e-5
+
+
+def test_a_start_that_never_trained_binds_nobody(release):
+    run_folder((plan := check()).config).write_config(plan.record, {})
+    release(*NEW_RATE)
+    assert check().config.actor_rollout_ref.actor.optim.lr == 3e-5
+
+
+def test_a_removed_key_is_ours_and_one_that_the_user_added_is_not(release):
+    release(*NEW_KEY)
+    train_a_step("+algorithm.mine=1")
+    release(NEW_KEY[0], NEW_KEY[2], NEW_KEY[1])
+    assert check("+algorithm.mine=1").warnings == []
+    with pytest.raises(UsageError, match=r"restore:\n  algorithm.mine: 1 there, None now$"):
+        check()
+
+
+def test_an_override_that_is_dropped_and_another_group_are_the_users(release):
+    train_a_step(f"{LR}=2e-5")
+    release(*NEW_RATE)
+    with pytest.raises(UsageError, match="lr: 2e-05 there, 3e-05 now"):
+        check()
+    with pytest.raises(UsageError, match="loss_mode: geo_mean there, cispo now"):
+        check(f"{LR}=2e-5", algorithm="cispo", RUN_DIR="runs/gmpo")
+
+
+def test_a_graders_old_path_is_the_same_setting_and_still_built_in(release):
+    train_a_step()
+    plan = check("reward.custom_reward_function.path=pkg://verl_ext.data.grading")
+    assert plan.config.reward.custom_reward_function.path == "pkg://verl_ext.rewards.graders"

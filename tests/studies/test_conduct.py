@@ -1,0 +1,114 @@
+"""A study's plan, its checks and its schedule."""
+
+import io
+import re
+from types import SimpleNamespace
+
+import pytest
+
+from support.smoke import ACTOR, REPO
+from support.studies import RECORDS, tiny_study
+from verl_ext.errors import RunFailed, UsageError
+from verl_ext.launch.display.terminal import plain_console
+from verl_ext.launch.variables import VARIABLES
+from verl_ext.studies import conduct, planning, schedule
+
+RECIPES = sorted((REPO / "recipe").glob("*/*.yaml"))
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    # It sets variables for Ray, which would outlive the test.
+    monkeypatch.setattr(planning, "prepare_environment", lambda launch: None)
+    monkeypatch.setattr(schedule, "_POLL_SECONDS", 0)
+
+    def study(file, **options):
+        study.output = io.StringIO()
+        conduct.conduct_study(file, conduct.Options(**options), plain_console(study.output))
+        return study.output.getvalue()
+
+    return study
+
+
+def test_every_recipe_is_here():
+    assert [file.parent.name for file in RECIPES] == ["cispo", "cispo", "dual_clip", "gmpo", "reinforce"]
+
+
+@pytest.mark.parametrize("file", RECIPES, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_every_recipe_dry_runs_at_both_scales_and_differs_in_the_loss_alone(run, file, tmp_path):
+    cluster, cpu = (run(file, scale=scale, dry_run=True) for scale in ("cluster", "cpu"))
+    for text in (
+        "Qwen/Qwen3-30B-A3B",
+        "32 prompts × 16 samples",
+        "megatron ranks",
+        "vllm rollout",
+        "leave-one-out",
+    ):
+        assert text in cluster
+    if file.parent.name == "cispo":
+        assert "16 updates per rollout" in cluster
+        assert "16 updates per rollout" in cpu
+        assert ("on 8 more ranks, lag at most 1" if "async" in file.name else "16 megatron ranks") in cluster
+    differences = [line.strip() for line in (cluster + cpu).splitlines() if re.match(r"  \S+=", line)]
+    allowed = (f"{ACTOR}.policy_loss.", f"{ACTOR}.clip_ratio", "algorithm.adv_estimator")
+    assert differences
+    assert [line for line in differences if not line.startswith(allowed)] == []
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("study", RECORDS)
+def test_every_cpu_run_is_recorded_with_the_settings_of_todays_recipe(run, study):
+    plan = run(REPO / "recipe" / f"{study}.yaml", scale="cpu", dry_run=True, record=RECORDS[study])
+    assert re.search(r" (\d+) of \1 finished", plan)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("actor_rollout_ref.rollout.temperature=0.5", "arms differ in actor_rollout_ref.rollout.temperature"),
+        ("data.shuffle=false", "arms differ in data.shuffle"),
+        ("trainer.total_training_steps=9", "arms differ in trainer.total_training_steps"),
+        ("reward.custom_reward_function.name=exact_reward", "arms differ in reward.custom_reward_function"),
+        ("data.seed=1", "The study sets data.seed"),
+        ("clip_ratio_low=1", "In the arm b: The config has no key"),
+    ],
+)
+def test_arms_that_would_not_be_matched_are_refused(run, tmp_path, override, message):
+    (tmp_path / "s.yaml").write_text(
+        f"seeds: 1\nbase: {{algorithm: gmpo}}\narms: {{a: , b: {{overrides: [{override}]}}}}"
+    )
+    with pytest.raises(UsageError, match=message):
+        run(tmp_path / "s.yaml", dry_run=True)
+
+
+def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_settings(
+    run, tiny, tmp_path, monkeypatch
+):
+    """The runs are stand-ins. tests/e2e/test_study.py has real ones."""
+    begun, broken = [], {"grpo"}
+
+    def start(job, environ):
+        begun.append(str(job))
+        job.folder.path.mkdir(parents=True, exist_ok=True)
+        job.folder.write_config(planning.check_arms([job], environ, 0, True)[job.arm].record, {})
+        for step in () if job.arm in broken else (1, 2, 3):
+            job.folder.append_metrics(step, {"critic/score/mean": step, "actor/probs_ratio_max": 50})
+            job.folder.warn("a row was dropped")
+        return SimpleNamespace(ended=lambda: True, cause_of_failure=lambda: "The run failed: out of luck")
+
+    monkeypatch.setattr(conduct, "LocalRun", start)
+    file = tiny_study(tiny, tmp_path, seeds=1)
+    with pytest.raises(RunFailed, match="1 run failed: grpo, seed 0"):
+        run(file)
+    assert "grpo, seed 0: failed. The run failed: out of luck" in run.output.getvalue()
+    for warning in ("a row was dropped", "ratio outliers, from step 1"):
+        assert run.output.getvalue().count(f"cispo [é], seed 0: warning: {warning}") == 1
+    assert "failed before its first step" in (tmp_path / "runs" / "tiny" / "report.md").read_text()
+    broken.clear()
+    assert "coincide on average training reward, in all 2 paired seeds" in run(file, seeds=2)
+    assert begun == ["grpo, seed 0", "cispo [é], seed 0", "grpo, seed 0", "grpo, seed 1", "cispo [é], seed 1"]
+    with pytest.raises(UsageError, match=r"optim\.lr: 0\.002 there, 0\.1 now"):
+        run(file, overrides=[f"{ACTOR}.optim.lr=0.1"])

@@ -1,0 +1,71 @@
+"""The HTML report, in a real browser."""
+
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+
+from support.studies import made_up_run
+from verl_ext.studies.comparison import compare
+from verl_ext.studies.comparison.loading import load_runs
+from verl_ext.studies.report import write_reports
+
+NAME = '"><img src=x onerror=document.title=1> $\\frac$ {{7*7}}'
+RESPONSE = "</td></table><script>document.title = 2</script><b>7</b> &amp;"
+QUIET = ("--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run")
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    driver = shutil.which("chromedriver")
+    if not program or not driver:
+        pytest.skip("Chromium and chromedriver are not on PATH")
+    folder = tmp_path_factory.mktemp("page")
+    for place, arm in enumerate(("base", NAME)):
+        for seed in range(3):
+            accuracies = [0.1, 0.3 + seed / 10, 0.4 + place / 4 + seed / 100 * place]
+            made_up_run(folder / f"{place}{seed}", arm, seed, accuracies, response=RESPONSE)
+    file = write_reports(compare(load_runs([str(folder)])), folder)[0]
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    for flag in (
+        "--headless",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        *QUIET,
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ):
+        options.add_argument(flag)
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        browser.get(file.as_uri())
+        yield browser
+
+
+def texts(page, selector):
+    return [element.text for element in page.find_elements("css selector", selector)]
+
+
+def test_it_opens_with_what_differs_and_then_the_verdict(page):
+    assert texts(page, "h2")[:3] == ["What differs", "Verdict", "Curves"]
+    assert texts(page, "#verdict p")[0].startswith(f"{NAME} is better than base")
+
+
+def test_names_and_responses_stay_text(page):
+    assert page.title == f"base against {NAME}"
+    assert texts(page, "#samples .response") == ["How many?", RESPONSE, RESPONSE] * 2
+    assert texts(page, "script, b, [onerror]") == []
+
+
+def test_the_curves_are_drawn_and_nothing_is_fetched(page):
+    assert page.execute_script("return [...document.images].map(image => image.naturalWidth > 0)") == [
+        True,
+        True,
+    ]
+    assert page.execute_script("return performance.getEntriesByType('resource')") == []
+    assert page.get_log("browser") == []
+
+
+def test_it_fits_a_narrow_window(page):
+    page.set_window_size(500, 800)
+    assert page.execute_script("return document.documentElement.scrollWidth <= innerWidth")

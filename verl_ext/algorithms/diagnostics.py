@@ -1,0 +1,103 @@
+"""One micro-batch's metrics: token means, minima and maxima, left on the device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from verl_ext.algorithms.objectives import Terms
+from verl_ext.algorithms.tokens import LOG_RATIO_LIMIT, Tokens
+from verl_ext.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Where GRPO would clip the ratio, and what counts as an unlikely token."""
+
+    would_clip_low: float = 0.8
+    would_clip_high: float = 1.2
+    low_prob_threshold: float = 0.05
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if type(value) not in (int, float) or not value > 0:
+                raise UsageError(f"policy_loss.{name}={value} must be a number above 0.")
+
+
+@torch.no_grad()
+def token_metrics(tokens: Tokens, terms: Terms | None, thresholds: Thresholds) -> dict[str, Tensor]:
+    """Every metric that the inputs define. The clip metrics need the objective's `terms`.
+
+    The inputs are 0 under the mask, so a term that is 0 for such inputs is summed without masking it.
+    """
+    over = _Unmasked(tokens)
+    ratio = tokens.ratio
+    beyond = ratio - ratio.clamp(thresholds.would_clip_low, thresholds.would_clip_high)
+    would_clip = beyond.mul_(tokens.advantages).gt_(0)
+    unlikely = tokens.old_log_prob.clone().lt_(math.log(thresholds.low_prob_threshold))
+    given = tokens.response_mask.count_nonzero()
+    ratios = over.spread(ratio)
+    metrics = {
+        "ppo_kl": -over.mean(tokens.log_ratio),
+        **{f"probs_ratio{end}": value for end, value in ratios.items()},
+        "grpo_would_clip_frac": over.mean(would_clip),
+        "would_clip_and_low_prob_frac": over.mean(unlikely.mul_(would_clip)),
+        "nonfinite_frac": (given - over.count) / given.clamp(min=1),
+    }
+    if terms is not None:
+        clamped = ratios if terms.clamped_ratio is None else over.spread(terms.clamped_ratio)
+        metrics |= {f"probs_ratio_clamped{end}": value for end, value in clamped.items()}
+        metrics |= {
+            "pg_clipfrac": over.share(terms.clipped),
+            "pg_clipfrac_lower": over.share(terms.clipped_lower),
+        }
+    if tokens.sampler_log_prob is not None:
+        metrics |= _mismatch(tokens, tokens.sampler_log_prob, over)
+    return metrics
+
+
+def _mismatch(tokens: Tokens, sampler_log_prob: Tensor, over: "_Unmasked") -> dict[str, Tensor]:
+    """How far the sampler is from the policy that it stood in for."""
+    gap = (tokens.old_log_prob - sampler_log_prob).clamp_(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)
+    rise, fall = gap.expm1(), gap.neg().expm1_()
+    # One buffer serves every term: on large batches, allocating costs more than computing.
+    work = torch.empty_like(gap)
+    weights = torch.sub(tokens.log_prob, sampler_log_prob, out=work).clamp_(max=LOG_RATIO_LIMIT).exp_()
+    return {
+        "approx_entropy": -over.mean(weights.mul_(tokens.log_prob)),
+        "gen_kl_error": over.mean(torch.sub(rise, gap, out=work)),
+        "policy_kl_error": over.mean(torch.add(fall, gap, out=work)),
+        # (f(o − M) + f(b − M)) / 2 = log cosh(u / 2), in a form that keeps its digits near 0.
+        "js_divergence_error": over.mean(torch.mul(rise, fall, out=work).div_(-4).log1p_()) / 2,
+        "token_mult_prob_error": 1 + over.mean(torch.maximum(rise, fall, out=work)),
+        "sampling_importance_ratio": 1 + over.mean(rise),
+    }
+
+
+class _Unmasked:
+    """Reductions over the unmasked tokens. With none, a sum is 0 and an extreme ratio is 1."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self.mask, self.indicator = tokens.mask, tokens.indicator
+        self.count = tokens.lengths.sum()
+        self.divisor = self.count.clamp(min=1).to(self.indicator.dtype)
+
+    def mean(self, zero_under_mask: Tensor) -> Tensor:
+        return zero_under_mask.sum() / self.divisor
+
+    def share(self, flags: Tensor | None) -> Tensor:
+        if flags is None:
+            return torch.zeros_like(self.divisor)
+        return (flags & self.mask).count_nonzero() / self.divisor
+
+    def spread(self, ratios: Tensor) -> dict[str, Tensor]:
+        """Mean, minimum and maximum of values that are not negative, by the ending of the metric's name."""
+        masked = ratios * self.indicator
+        mean, highest = self.mean(masked), masked.amax()
+        lowest = masked.addcmul_(1 - self.indicator, highest).amin()
+        return {
+            "": mean,
+            "_min": torch.where(self.count > 0, lowest, 1),
+            "_max": torch.where(self.count > 0, highest, 1),
+        }

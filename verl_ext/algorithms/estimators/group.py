@@ -1,0 +1,59 @@
+"""Group-relative advantages."""
+
+import torch
+from torch import Tensor
+
+from verl_ext.algorithms.estimators import ESTIMATORS
+
+STD_EPSILON = 1e-6
+
+
+def group_advantages(
+    rewards: Tensor,
+    groups: Tensor,
+    present: Tensor | None = None,
+    *,
+    divide_by_std: bool = True,
+    leave_one_out: bool = False,
+) -> Tensor:
+    """(R − mean) / (σ + 1e-6) within each group, with Bessel's σ. All tensors have shape (rows,).
+
+    `groups` numbers each row's group, below the row count, in any order. A row that is not `present`, or
+    whose reward is not finite, takes no part and gets 0. So does a group of one row or of equal rewards.
+    With `leave_one_out`, mean and σ are those of the group's other rows, and a σ of 0 divides nothing.
+    """
+    dtype = torch.promote_types(rewards.dtype, torch.float32)
+    present = rewards.isfinite() if present is None else present & rewards.isfinite()
+    rewards = torch.where(present, rewards.double(), 0)
+
+    def total(values: Tensor) -> Tensor:
+        return torch.zeros_like(rewards).index_add_(0, groups, values.double() * present)[groups]
+
+    def extreme(kind: str, neutral: float) -> Tensor:
+        values = torch.where(present, rewards, neutral)
+        return torch.full_like(rewards, neutral).scatter_reduce_(0, groups, values, kind)[groups]
+
+    size = total(present)
+    deviation = rewards - total(rewards) / size.clamp(min=1)
+    squares = total(deviation.square())
+    # Equality is read from the rewards themselves: a computed σ of equal rewards is rounding noise, not 0.
+    lowest, highest = extreme("amin", torch.inf), extreme("amax", -torch.inf)
+    varies = present & (lowest < highest)
+
+    if leave_one_out:
+        others = (size - 1).clamp(min=1)
+        advantages = deviation * size / others
+        variance = (squares - deviation * advantages).clamp(min=0) / (size - 2).clamp(min=1)
+        at_lowest, at_highest = rewards == lowest, rewards == highest
+        others_equal = (at_highest & (total(at_lowest) == others)) | (
+            at_lowest & (total(at_highest) == others)
+        )
+        scale = torch.where(others_equal, 1, variance.sqrt() + STD_EPSILON)
+    else:
+        advantages = deviation
+        scale = (squares / (size - 1).clamp(min=1)).sqrt() + STD_EPSILON
+    return torch.where(varies, advantages / scale if divide_by_std else advantages, 0).to(dtype)
+
+
+# `reinforce` also selects the loss of that name, and `group` selects nothing.
+ESTIMATORS["reinforce"] = ESTIMATORS["group"] = group_advantages

@@ -1,0 +1,39 @@
+"""The `verl-ext` command, a file for each of its own. They import late, so that `--help` is instant."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from verl_ext.cli import audit, compare, data, export, listing, study, train
+from verl_ext.errors import RunFailed, UsageError
+
+app = typer.Typer(
+    help="Exact RL objectives and launchers for verl.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@contextmanager
+def _short_errors() -> Iterator[None]:
+    # A terminal that lacks a letter must not end the command.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        yield
+    except UsageError as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2) from None
+    except RunFailed as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(error.exit_code) from None
+
+
+for _command in (train.train, data.data, study.study, compare.compare, audit.audit, export.export):
+    app.command()(_short_errors()(_command))
+app.command("list")(listing.list_algorithms)

@@ -1,0 +1,29 @@
+from typing import Annotated
+
+import typer
+
+from verl_ext.errors import UsageError
+
+
+def audit(
+    names: Annotated[list[str], typer.Argument(help="Registered losses: ours, verl's or your own.")],
+    module: Annotated[str | None, typer.Option(help="A .py file or module that registers your loss.")] = None,
+    setting: Annotated[
+        list[str] | None, typer.Option("--set", help="A setting, as in clip_ratio_low=0.3.")
+    ] = None,
+) -> None:
+    """Try losses against the window rule and the edge cases. Exits with 1 if one fails."""
+    from omegaconf import OmegaConf
+
+    from verl_ext.launch.display.terminal import captured_chatter
+
+    for text in setting or ():
+        if "=" not in text:
+            raise UsageError(f"--set {text} has no value. Write it as NAME=VALUE.")
+    values = {str(name): value for name, value in OmegaConf.from_dotlist(setting or []).items()}
+    with captured_chatter() as chatter:
+        from verl_ext.integration import auditing
+
+        reports = [auditing.audit(name, module, values) for name in names]
+        chatter.console.print(auditing.format_reports(reports))
+    raise typer.Exit(0 if all(reports) else 1)

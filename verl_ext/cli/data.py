@@ -1,0 +1,68 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from verl_ext.errors import UsageError
+
+
+def data(
+    file: Annotated[
+        str, typer.Argument(help="Parquet, JSON Lines, JSON, CSV, TSV, xlsx, a folder or a hub name.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for train.parquet and val.parquet.")],
+    val_file: Annotated[str | None, typer.Option(help="Validate on this, and hold nothing out.")] = None,
+    val_fraction: Annotated[
+        float | None, typer.Option(help="The share to hold out, or 0. The default is 0.1, up to 200 prompts.")
+    ] = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    no_answers: Annotated[bool, typer.Option("--no-answers", help="Your reward needs none.")] = False,
+    sheet: Annotated[
+        str | None, typer.Option(help="Which sheet of a workbook, or list of a JSON file.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="Of a file not in UTF-8, UTF-16 or Windows-1252.")
+    ] = None,
+    model: Annotated[
+        str | None,
+        typer.Option(envvar="MODEL_PATH", help="Whose tokens to count. The default is the CPU's model."),
+    ] = None,
+    max_prompt_length: Annotated[
+        int | None, typer.Option(min=1, help="Drop prompts with more tokens.")
+    ] = None,
+    no_tokens: Annotated[bool, typer.Option("--no-tokens", help="Count no tokens, which is faster.")] = False,
+) -> None:
+    """Put your problems into verl's columns, and say what was understood."""
+    from verl_ext.configs.catalog import group_settings
+    from verl_ext.data.columns import Reading
+    from verl_ext.data.prepare import Lengths, is_prepared, prepare, write_table
+    from verl_ext.data.summary import describe_data
+    from verl_ext.launch.display.terminal import plain_console, show_rows
+    from verl_ext.launch.model import token_counter
+
+    targets = (out / "train.parquet", out / "val.parquet")
+    sources = {Path(source).expanduser().resolve() for source in (file, val_file) if source}
+    for target in filter(Path.exists, targets):
+        if not is_prepared(target) or sources & {target.resolve(), out.resolve()}:
+            raise UsageError(f"This would overwrite {target}. Choose another --out.")
+    if no_tokens and max_prompt_length is not None:
+        raise UsageError("--max-prompt-length needs the tokens counted. Remove --no-tokens.")
+    notes, lengths = [], None
+    try:
+        model = model or str(group_settings("hardware", "cpu")["actor_rollout_ref.model.path"])
+        lengths = None if no_tokens else Lengths(token_counter(model, False, {}), max_prompt_length)
+    except UsageError as error:
+        if max_prompt_length is not None:
+            raise
+        notes.append(("tokens", f"not counted. {error}"))
+    reading = Reading(prompt_column, answer_column, not no_answers, sheet, encoding)
+    prepared = prepare(file, val_file, reading, val_fraction, lengths)
+    write_table(prepared.train, targets[0])
+    if prepared.val is None:
+        # An earlier split's would overlap this training set.
+        targets[1].unlink(missing_ok=True)
+    else:
+        write_table(prepared.val, targets[1])
+    written = ", ".join(map(str, filter(Path.exists, targets)))
+    show_rows(plain_console(), [*describe_data(prepared), *notes, ("written", written)])

@@ -1,0 +1,33 @@
+import gc
+import os
+from typing import Annotated
+
+import typer
+
+from verl_ext.launch.processes.native import shorten_spinning, use_one_arena
+
+
+def train(
+    algorithm: Annotated[str, typer.Argument(help="A name from `verl-ext list`.")],
+    overrides: Annotated[list[str] | None, typer.Argument(help="Any verl override, as KEY=VALUE.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config and print the plan.")] = False,
+) -> None:
+    """Train a model, or go on from the last checkpoint in RUN_DIR.
+
+    Reads MODEL_PATH, RUN_DIR, DEVICE, TRAIN_BACKEND, INFER_BACKEND, MODE, MAX_LAG, NNODES, NGPUS_PER_NODE,
+    ROLLOUT_TP, TRAIN_TP, TRAIN_PP, TRAIN_EP, TRAIN_FILE, VAL_FILE and REWARD.
+    """
+    use_one_arena()
+    shorten_spinning()
+    from verl_ext.launch.display.terminal import captured_chatter, interruptible
+    from verl_ext.launch.processes.environment import prepare_environment
+    from verl_ext.launch.variables import count_gpus, read_launch
+
+    with interruptible("The same command goes on from the last checkpoint."), captured_chatter() as chatter:
+        launch = read_launch(algorithm, overrides or [], os.environ, count_gpus())
+        prepare_environment(launch)
+        from verl_ext.launch.train import show_dry_run, train
+
+        # Or the collector walks all that was imported again and again, and for a second at the exit.
+        gc.freeze()
+        (show_dry_run if dry_run else train)(launch, chatter)

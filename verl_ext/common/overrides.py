@@ -1,0 +1,34 @@
+"""Hydra's dotted keys and `KEY=VALUE` overrides, as text."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+_BARE = re.compile(r"(?!(?:true|false|null|inf|nan)$)[a-z/][\w./:-]*", re.ASCII | re.IGNORECASE)
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        nested = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if nested else {f"{prefix}{key}": value}
+    return flat
+
+
+def by_key(overrides: Iterable[str]) -> dict[str, str]:
+    """Each overridden key, with the last value given for it."""
+    return {key.lstrip("+~"): value for key, _, value in (override.partition("=") for override in overrides)}
+
+
+def literal(value: object) -> str:
+    """A value as Hydra reads it back, whatever characters a string holds."""
+    if isinstance(value, list):
+        return f"[{','.join(map(literal, value))}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{literal(item)}" for key, item in value.items()) + "}"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return value if _BARE.fullmatch(value) else QuotedString(value, Quote.double).with_quotes()

@@ -1,0 +1,1 @@
+"""Hydra's groups on top of verl's config, and our own settings."""

@@ -1,0 +1,1 @@
+"""A run's config: composed, completed, and from then on only read."""

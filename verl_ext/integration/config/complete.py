@@ -1,0 +1,76 @@
+"""Fill in the keys that follow from others, unless the user has `named` them."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from verl_ext.common.user_code import absolute, load_module
+from verl_ext.configs.settings import read_settings
+from verl_ext.integration.config.facts import ACTOR, ROLLOUT, is_async, selected_objective
+from verl_ext.integration.config.sizes import rollout_ranks
+from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS, OpenPolicyLossConfig
+from verl_ext.released import current_path
+
+
+def complete_paths(config: DictConfig) -> None:
+    for section, key in ((config.verl_ext, "run_dir"), (config.trainer, "default_local_dir")):
+        section[key] = str(Path(str(section[key])).expanduser().resolve())
+    function = config.reward.custom_reward_function
+    function.path = function.path and current_path(str(function.path))
+
+
+def select_loss(config: DictConfig, named: Collection[str], default_loss: object) -> None:
+    """Load the user's objective, and let the `reinforce` estimator replace a loss that nobody chose."""
+    policy_loss = config.actor_rollout_ref.actor.policy_loss
+    if policy_loss.get("module"):
+        policy_loss.module = absolute(policy_loss.module)
+        load_module(policy_loss.module)
+    chosen = f"{ACTOR}.policy_loss.loss_mode" in named or policy_loss.loss_mode != default_loss
+    if config.algorithm.adv_estimator == "reinforce" and not chosen:
+        policy_loss.loss_mode = "reinforce"
+    ours = OWN_KEYS & set(policy_loss) or selected_objective(config)
+    if ours and set(policy_loss) - STOCK_KEYS and policy_loss.get("_target_", "").startswith("verl."):
+        policy_loss._target_ = f"{OpenPolicyLossConfig.__module__}.{OpenPolicyLossConfig.__name__}"
+
+
+def complete_actor(config: DictConfig, named: Collection[str]) -> None:
+    actor = config.actor_rollout_ref.actor
+    with open_dict(actor):
+        # verl reads `clip_ratio` only where the low or high key is null, and by default neither is.
+        for side in ("clip_ratio_low", "clip_ratio_high"):
+            if f"{ACTOR}.clip_ratio" in named and f"{ACTOR}.{side}" not in named:
+                actor[side] = actor.clip_ratio
+        if actor.loss_agg_mode == "seq-mean-token-sum-norm" and actor.loss_scale_factor is None:
+            actor.loss_scale_factor = config.data.max_response_length
+        # One micro-batch size serves all three passes, unless the others have their own.
+        for other in (config.actor_rollout_ref.rollout, config.actor_rollout_ref.ref):
+            if other.log_prob_micro_batch_size_per_gpu is None and other.log_prob_micro_batch_size is None:
+                other.log_prob_micro_batch_size_per_gpu = actor.ppo_micro_batch_size_per_gpu
+        module, colon, function = str(actor.policy_loss.get("weight_hook")).rpartition(":")
+        if colon:
+            actor.policy_loss.weight_hook = f"{absolute(module)}:{function}"
+
+
+def derive_sizes(config: DictConfig, named: Collection[str]) -> None:
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    derived: dict[str, object] = {}
+    if is_async(config):
+        lag, updates = (
+            read_settings(config).max_lag or 1,
+            config.data.train_batch_size // actor.ppo_mini_batch_size,
+        )
+        derived["trainer.v1.separate_async.num_warmup_batches"] = lag
+        derived["trainer.v1.sampler.max_off_policy_threshold"] = lag + 1
+        derived["trainer.v1.separate_async.parameter_sync_step"] = updates
+        if config.trainer.device == "cpu":
+            # verl can swap the old policy in only while the weights are sharded.
+            derived[f"{ACTOR}.fsdp_config.reshard_after_forward"] = True
+        if rollout.name == "cpu":
+            derived[f"{ROLLOUT}.checkpoint_engine.backend"] = "object_store"
+            derived[f"{ROLLOUT}.checkpoint_engine.custom_backend_module"] = "verl_ext.cpu.transport"
+    for key in derived.keys() - set(named):
+        OmegaConf.update(config, key, derived[key])
+    if rollout.name == "cpu":
+        # One server for all ranks: a second copy of the model would only compete for the same cores.
+        rollout.tensor_model_parallel_size = rollout_ranks(config)

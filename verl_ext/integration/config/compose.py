@@ -1,0 +1,96 @@
+"""Compose a run's config: verl's, our groups, the overrides, and the values that follow from those."""
+
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from difflib import get_close_matches
+from typing import Any
+
+from hydra import compose, initialize_config_dir, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf.errors import OmegaConfBaseException
+
+from verl_ext.common.overrides import by_key, flatten
+from verl_ext.configs.catalog import CONFIG_DIR, group_choices, group_settings
+from verl_ext.configs.settings import default_section, read_settings
+from verl_ext.errors import UsageError
+from verl_ext.integration.config.checks import check_values
+from verl_ext.integration.config.complete import complete_actor, complete_paths, derive_sizes, select_loss
+from verl_ext.integration.config.facts import ACTOR
+
+ConfigStore.instance().store("verl_ext_settings", {"verl_ext": default_section()})
+
+
+def compose_config(algorithm: str, overrides: Sequence[str], cpu_dtype: str) -> DictConfig:
+    """The resolved config of `verl-ext train ALGORITHM`. `cpu_dtype` stands in for `verl_ext.dtype=auto`."""
+    config = _compose([f"algorithm={algorithm}", f"trainer.experiment_name={algorithm}", *overrides])
+    named = by_key(overrides)
+    try:
+        with open_dict(config):
+            complete_paths(config)
+            if read_settings(config).dtype == "auto":
+                config.verl_ext.dtype = cpu_dtype
+            # Dynamic batching would ignore the size that the user just gave.
+            if f"{ACTOR}.ppo_micro_batch_size_per_gpu" in named and f"{ACTOR}.use_dynamic_bsz" not in named:
+                config.actor_rollout_ref.actor.use_dynamic_bsz = False
+            select_loss(
+                config, named, group_settings("algorithm", algorithm).get(f"{ACTOR}.policy_loss.loss_mode")
+            )
+            complete_actor(config, named)
+        OmegaConf.resolve(config)
+    except OmegaConfBaseException as error:
+        raise UsageError(f"Cannot work out {error.full_key}: {str(error).splitlines()[0]}") from error
+    # Nothing can be derived from a size that is no number.
+    check_values(config)
+    derive_sizes(config, named)
+    return config
+
+
+def with_values(config: DictConfig, values: Mapping[str, object]) -> DictConfig:
+    """A copy that has these values under their dotted keys."""
+    with read_write(copy := deepcopy(config) if values else config):
+        for key, value in values.items():
+            OmegaConf.update(copy, key, value, force_add=True)
+    return copy
+
+
+def plain(config: DictConfig) -> dict[str, Any]:
+    return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
+
+
+def compose_stock(overrides: Sequence[str]) -> DictConfig:
+    """What `python -m verl.trainer.main_ppo` composes."""
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        return compose("ppo_trainer", list(overrides))
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    with initialize_config_dir(str(CONFIG_DIR), version_base=None):
+        try:
+            return compose("train", overrides)
+        except OverrideParseException as error:
+            raise UsageError(
+                f"Cannot read the override {error.override}. Write KEY=VALUE, and quote a value "
+                "that has special characters twice, as in \"KEY='a, b'\"."
+            ) from error
+        except MissingConfigException as error:
+            raise UsageError(
+                f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options or ())}."
+            ) from error
+        except HydraException as error:
+            raise UsageError(_explain(error, overrides)) from error
+
+
+def _explain(error: HydraException, overrides: list[str]) -> str:
+    message = " ".join(str(error).splitlines()[:3])
+    if not message.startswith("Could not override"):
+        return message
+    key = message.split("'")[1]
+    known = flatten(OmegaConf.to_container(compose("train", group_choices(overrides))))  # type: ignore[arg-type]
+    same_ending = [name for name in known if name.endswith(f".{key}")]
+    nearest = sorted(same_ending, key=lambda name: "actor" not in name) or get_close_matches(
+        key, known, n=1, cutoff=0.8
+    )
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    return f"The config has no key {key}.{hint} To add a new key, write +{key}=VALUE."

@@ -1,0 +1,38 @@
+"""What a config means, where that takes more than reading a key."""
+
+from pathlib import Path
+
+from omegaconf import DictConfig
+from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+
+from verl_ext.algorithms.objectives import Objective
+from verl_ext.configs.settings import read_settings
+from verl_ext.integration.loss.policy import PolicyLoss
+from verl_ext.rewards.guard import GuardSettings
+from verl_ext.runs.folder import RunFolder
+
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+
+
+def selected_objective(config: DictConfig) -> Objective | None:
+    loss = POLICY_LOSS_REGISTRY.get(config.actor_rollout_ref.actor.policy_loss.loss_mode)
+    return loss.objective if isinstance(loss, PolicyLoss) else None
+
+
+def run_folder(config: DictConfig) -> RunFolder:
+    return RunFolder(Path(read_settings(config).run_dir), Path(config.trainer.default_local_dir))
+
+
+def guard_settings(config: DictConfig) -> GuardSettings | None:
+    """None where verl scores by itself."""
+    function, limits = config.reward.custom_reward_function, read_settings(config).reward
+    if not function.path:
+        return None
+    path = str(function.path).removeprefix("file://")
+    module = path.removeprefix("pkg://").replace("/", ".") if path.startswith("pkg://") else path
+    name = f"{module}:{function.name}"
+    return GuardSettings(function=name, timeout_seconds=limits.timeout_seconds, processes=limits.processes)
+
+
+def is_async(config: DictConfig) -> bool:
+    return config.trainer.v1.trainer_mode == "verl_ext_async"

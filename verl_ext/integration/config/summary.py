@@ -1,0 +1,41 @@
+"""What a config will do, in words."""
+
+from omegaconf import DictConfig
+
+from verl_ext.common.wording import count
+from verl_ext.configs.settings import read_settings
+from verl_ext.integration.config.facts import is_async
+from verl_ext.integration.config.objective import describe_loss
+from verl_ext.integration.config.sizes import data_parallel_size, rollout_ranks, training_ranks
+
+
+def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str]:
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    reward, settings = config.reward.custom_reward_function, read_settings(config)
+    prompts = config.data.train_batch_size
+    updates = prompts // actor.ppo_mini_batch_size * actor.ppo_epochs
+    steps = config.trainer.total_training_steps
+    advantage = [config.algorithm.adv_estimator]
+    advantage += ["leave-one-out"] if config.algorithm.leave_one_out else []
+    advantage += [] if config.algorithm.norm_adv_by_std_in_grpo else ["not divided by σ"]
+    advantage += [f"KL term {actor.kl_loss_coef:g}"] if actor.use_kl_loss else []
+    ranks = count(training_ranks(config), f"{actor.strategy} rank")
+    if data_parallel_size(config) != training_ranks(config):
+        ranks += f" ({data_parallel_size(config)} data-parallel)"
+    sharing = "on the same ranks"
+    if is_async(config):
+        sharing = f"on {count(rollout_ranks(config), 'more rank')}, lag at most {settings.max_lag}"
+    device = f"CPU, {settings.dtype}" if config.trainer.device == "cpu" else "GPU"
+    return {
+        "model": config.actor_rollout_ref.model.path,
+        "data": f"{config.data.train_files}, validated on {config.data.val_files}",
+        "reward": f"{reward.path}:{reward.name}".removeprefix("pkg://") if reward.path else "verl's own",
+        "objective": describe_loss(config),
+        "advantage": ", ".join(advantage),
+        "rollout": f"{prompts} prompts × {rollout.n} samples = {prompts * rollout.n} sequences, "
+        f"{count(updates, 'update')} per rollout",
+        "length": f"{count(steps, 'step') if steps else count(config.trainer.total_epochs, 'epoch')}, "
+        f"learning rate {actor.optim.lr:g}{f', seed {config.seed}' * with_seed}",
+        "ranks": f"{device}: {ranks}, {rollout.name} rollout {sharing}",
+        "folder": settings.run_dir,
+    }

@@ -1,0 +1,1 @@
+"""The workers that hold the model, and their checkpoints."""

@@ -1,0 +1,1 @@
+"""Our objectives and estimators behind verl's signatures, with exact metrics."""

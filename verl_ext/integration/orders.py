@@ -1,0 +1,52 @@
+"""The one record that travels with a batch, from the trainer through the engine to the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import Enum
+from pathlib import Path
+
+from tensordict import TensorDict
+from verl.utils import tensordict_utils as tu
+
+from verl_ext.configs.settings import NO_SAVINGS, Savings
+
+_WHOLE_BATCH, _BY_ROW = "verl_ext_orders", "old_policy"
+
+
+class OldPolicy(str, Enum):
+    """What a row's `old_log_probs` hold."""
+
+    COMPUTED = "computed"
+    CURRENT = "current"
+    """A placeholder: the policy has not moved yet, so the current log-probabilities are the old ones."""
+    UNUSED = "unused"
+    """A placeholder: the objective does not look at them."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The defaults are those of a batch from another trainer, and change nothing."""
+
+    savings: Savings = NO_SAVINGS
+    old_policy: OldPolicy = OldPolicy.COMPUTED
+    ratios_known: bool = True
+    """False if some window of the step has no old policy to form a ratio with."""
+    step: int = 0
+    run_dir: Path | None = None
+    """Where an update that is not finite is saved."""
+    silent: bool = False
+    """From the engine: no rank has a row of this window to train on."""
+
+    @classmethod
+    def of(cls, data: TensorDict) -> "Orders":
+        """Those for a window, or for a part of one."""
+        orders: Orders = tu.get(data, _WHOLE_BATCH, cls())
+        return replace(orders, old_policy=OldPolicy(tu.get(data, _BY_ROW, [orders.old_policy])[0]))
+
+    def for_batch(self) -> dict[str, "Orders"]:
+        return {_WHOLE_BATCH: self}
+
+    @staticmethod
+    def for_rows(sources: Sequence[OldPolicy]) -> dict[str, list[str]]:
+        """verl's workers cut the windows, so this part goes with each row. As text: checkpoints hold rows."""
+        return {_BY_ROW: [source.value for source in sources]}

@@ -1,0 +1,54 @@
+"""verl's data set, which also takes `task:NAME/SPLIT` where it takes a file."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from verl.utils.dataset.rl_dataset import RLHFDataset
+
+from verl_ext.common.files import replacing
+from verl_ext.data.tasks import TASK_PREFIX, task_rows
+
+# `datasets` reads a path as a pattern.
+_PATTERN = re.compile(r"[][*?]|::")
+
+
+class TaskDataset(RLHFDataset):
+    overlong_rows = 0
+
+    def maybe_filter_out_long_prompts(self, dataframe: Any = None) -> Any:
+        # The launcher has counted the text of a TRAIN_FILE, but no image and no tool's schema.
+        if self.config.get("text_counted") and self.processor is None and self.tool_schemas is None:
+            return dataframe
+        kept = super().maybe_filter_out_long_prompts(dataframe)
+        self.overlong_rows = len(dataframe) - len(kept)
+        return kept
+
+    def _download(self, use_origin_parquet: bool = False) -> None:
+        self.data_files: list[str] = [
+            self._write_task(name) if name.startswith(TASK_PREFIX) else self._plainly_named(name)
+            for name in self.original_data_files
+        ]
+        super()._download()
+
+    def _plainly_named(self, name: str) -> str:
+        if not _PATTERN.search(name) or not Path(name).is_file():
+            return name
+        file = Path(name).resolve()
+        link = Path(self.cache_dir) / f"link-{hashlib.sha256(bytes(file)).hexdigest()[:16]}{file.suffix}"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            link.symlink_to(file)
+        return str(link)
+
+    def _write_task(self, name: str) -> str:
+        rows = task_rows(name, **self.config.get("task_options", {}))
+        content = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        path = Path(self.cache_dir) / f"task-{hashlib.sha256(content).hexdigest()[:16]}.jsonl"
+        if not path.exists():
+            with replacing(path) as file:
+                file.write(content)
+        return str(path)

@@ -1,0 +1,61 @@
+"""A batch's rows in verl's TransferQueue, as types of ours."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import transfer_queue as tq
+from torch import Tensor
+from transfer_queue import KVBatchMeta
+from verl.utils import tensordict_utils as tu
+
+from verl_ext.integration.orders import OldPolicy, Orders
+from verl_ext.integration.trainer.rewards import Failure, ScoredRow
+from verl_ext.packing.layout import jagged
+from verl_ext.rewards.guard import ERROR_KEY
+
+
+def scored_rows(batch: KVBatchMeta) -> list[ScoredRow]:
+    """In the order of their keys."""
+    fields = ("uid", "rm_scores", "response_mask", "extra_fields")
+    return [
+        ScoredRow(key, uid, scores, mask, extra.get("reward_extra_info", {}).get(ERROR_KEY))
+        for key, uid, scores, mask, extra in _read(sorted(batch.keys), batch, fields)
+    ]
+
+
+def store_failures(
+    batch: KVBatchMeta, rows: Sequence[ScoredRow], decode: Callable[[Tensor], str]
+) -> dict[str, Failure]:
+    """Write the rows back, and return by key what the user needs in order to repair each."""
+    keys = [row.key for row in rows]
+    changed = {
+        "response_mask": jagged([row.mask for row in rows]),
+        "rm_scores": jagged([r.scores for r in rows]),
+    }
+    tq.kv_batch_put(keys, batch.partition_id, fields=tu.get_tensordict(changed))
+    details = _read(keys, batch, ("responses", "raw_prompt", "reward_model", "extra_info"))
+    return {
+        key: {
+            "row": extra.get("origin") or f"index {extra.get('index')}",
+            "error": row.error,
+            "prompt": list(prompt),
+            "response": decode(response),
+            "ground_truth": reward.get("ground_truth"),
+        }
+        for row, (key, response, prompt, reward, extra) in zip(rows, details, strict=True)
+    }
+
+
+def store_placeholders(batch: KVBatchMeta, sources: Mapping[str, OldPolicy]) -> None:
+    """verl expects old log-probabilities in every row."""
+    mask = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["response_mask"])["response_mask"]
+    marks = Orders.for_rows([sources[key] for key in batch.keys])
+    fields = {"old_log_probs": torch.zeros_like(mask, dtype=torch.float32), **marks}
+    tq.kv_batch_put(batch.keys, batch.partition_id, fields=tu.get_tensordict(fields))
+
+
+def _read(keys: list[str], batch: KVBatchMeta, fields: Sequence[str]) -> list[tuple[Any, ...]]:
+    data = tq.kv_batch_get(keys, batch.partition_id, select_fields=list(fields))
+    columns = (data[name].unbind() if isinstance(data[name], Tensor) else list(data[name]) for name in fields)
+    return list(zip(keys, *columns, strict=True))

@@ -1,0 +1,86 @@
+"""Which rows share an update, which rank gets them, and which of them each pass of the model needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from omegaconf import DictConfig
+from torch.nn.utils.rnn import pad_sequence
+
+from verl_ext.algorithms.estimators import ESTIMATORS
+from verl_ext.configs.settings import Savings
+from verl_ext.integration.config.facts import selected_objective
+from verl_ext.integration.loss.estimator import estimate
+from verl_ext.integration.loss.policy import settings_of
+from verl_ext.integration.orders import OldPolicy
+from verl_ext.integration.trainer.rewards import ScoredRow
+from verl_ext.packing.dealing import deal_windows
+
+
+@dataclass(frozen=True)
+class Deal:
+    rows_of_rank: list[list[int]]
+    old_policy: dict[str, OldPolicy]
+    """By key."""
+    to_score: list[str]
+    """The keys that the old-policy pass takes."""
+    scores_all: bool
+    metrics: dict[str, float]
+
+
+class Windows:
+    def __init__(self, config: DictConfig, savings: Savings, size: int) -> None:
+        """`size` is the number of rows in an update."""
+        actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+        self._savings, self._size, self._actor, self._algorithm = savings, size, actor, config.algorithm
+        self._scored_at_once = (
+            1 if rollout.log_prob_use_dynamic_bsz else rollout.log_prob_micro_batch_size_per_gpu
+        )
+        objective = selected_objective(config)
+        reads_it = objective is None or objective.needs_old_policy(settings_of(objective, actor))
+        self._later = OldPolicy.UNUSED if savings.old_policy_pass and not reads_it else OldPolicy.COMPUTED
+
+    def trained(self, keys: Sequence[str], rows: Sequence[ScoredRow]) -> list[bool]:
+        """For each key. One without a row is verl's padding."""
+        if not self._savings.zero_advantage_rows:
+            return [True] * len(keys)
+        scores, masks = (
+            pad_sequence(list(x), True) for x in zip(*((r.scores, r.mask) for r in rows), strict=True)
+        )
+        estimator = ESTIMATORS[self._algorithm.adv_estimator]
+        advantages, _ = estimate(estimator, scores, masks, [row.group for row in rows], self._algorithm)
+        learning = {row.key for row, some in zip(rows, advantages.any(-1).tolist(), strict=True) if some}
+        return [key in learning for key in keys]
+
+    def deal(
+        self, keys: Sequence[str], lengths: Sequence[int], trained: Sequence[bool], ranks: int, first: bool
+    ) -> Deal:
+        """For rows in prompt order. `first` says that their first window is the rollout's first update.
+
+        verl deals before it cuts windows, so there the rows that share an update change with the rank count.
+        """
+        saving, actor = self._savings.old_policy_pass, self._actor
+        # With more epochs, or shuffled, the first window's rows also meet a policy that has moved.
+        unmoved = (
+            saving and first and actor.ppo_epochs == 1 and (len(keys) == self._size or not actor.shuffle)
+        )
+        sources = {
+            key: OldPolicy.CURRENT if unmoved and row < self._size else self._later
+            for row, key in enumerate(keys)
+        }
+        wanted = (key for key, learns in zip(keys, trained, strict=True) if learns or not saving)
+        needed = [key for key in wanted if sources[key] is OldPolicy.COMPUTED]
+        # As many others as make whole micro-batches on every rank.
+        filling = (
+            sorted(set(keys) - set(needed))[: -len(needed) % (ranks * self._scored_at_once)] if saving else []
+        )
+        metrics = {
+            "savings/zero_advantage_frac": 1 - sum(trained) / len(keys),
+            "savings/old_policy_frac": 1 - len(needed) / len(keys),
+        }
+        dealt = deal_windows(lengths, trained, self._size, ranks)
+        return Deal(dealt, sources, needed + filling, len(needed) == len(keys), metrics)
+
+    def ratios_known(self, deal: Deal, deals_in_a_step: int) -> bool:
+        """A step's first window alone would always say that the ratio is 1."""
+        several = deals_in_a_step > 1 or OldPolicy.UNUSED in deal.old_policy.values()
+        return self._later is OldPolicy.COMPUTED or not several

@@ -1,0 +1,65 @@
+"""Refuse a model that cannot fit. The estimates are lower bounds, so a refusal is sure and a pass is not."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from omegaconf import DictConfig
+
+from verl_ext.configs.settings import read_settings
+from verl_ext.errors import UsageError
+
+_GB = 1e9
+# Ray, verl and their imports, with forked workers.
+_CPU_BASE_BYTES = 2 * _GB
+# In float32: the weight, and for a trained one its gradient and Adam's two moments.
+_FROZEN_BYTES, _TRAINED_BYTES = 4, 16
+# Each version of cgroups: the limit, and the line of the statistics for what cannot be reclaimed.
+_CGROUPS = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "rss"),
+)
+
+
+def check_memory(config: DictConfig, parameters: int | None) -> None:
+    """For a local run."""
+    if not parameters or not read_settings(config).check_memory:
+        return
+    settings = config.actor_rollout_ref
+    lora = settings.model.lora_rank > 0 or settings.model.lora.rank > 0
+    if config.trainer.device == "cpu":
+        width = 2 if read_settings(config).dtype == "bfloat16" else 4
+        # The sampler's copy, the one that FSDP computes with, and the reference policy.
+        copies = width * (2 + bool(settings.actor.use_kl_loss and not lora))
+        what, free, base = "memory", free_memory(), _CPU_BASE_BYTES
+    else:
+        offloading = settings.actor.strategy == "megatron" or settings.actor.fsdp_config.offload_policy
+        if offloading or settings.actor.fsdp_config.model_dtype not in ("fp32", "float32"):
+            return
+        what, free, base, copies = "GPU memory", _gpu_memory(config.trainer.n_gpus_per_node), 0, 0
+    needed = base + parameters * ((_FROZEN_BYTES if lora else _TRAINED_BYTES) + copies)
+    if needed > free:
+        room = max(free - base, 0) / 1e6
+        whole, adapted = room / (_TRAINED_BYTES + copies), room / (_FROZEN_BYTES + copies)
+        raise UsageError(
+            f"MODEL_PATH={settings.model.path} has {parameters / 1e6:,.0f}M parameters and needs at least "
+            f"{needed / _GB:,.1f} GB of {what}, but {free / _GB:,.1f} GB is free. "
+            f"At most {whole:,.0f}M parameters would fit, or {adapted:,.0f}M with LoRA. "
+            "To try anyway, set verl_ext.check_memory=false."
+        )
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
+    """A container sees the whole machine's memory, and is killed at its own limit."""
+    free = psutil.virtual_memory().available
+    for limit, statistics, held in _CGROUPS:
+        with suppress(OSError, ValueError, KeyError):
+            used = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())[held]
+            free = min(free, int((cgroup / limit).read_text()) - int(used))
+    return free
+
+
+def _gpu_memory(gpus: int) -> float:
+    import torch
+
+    return sum(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))

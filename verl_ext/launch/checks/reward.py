@@ -1,0 +1,45 @@
+"""Try a run's reward on the first rows of its data."""
+
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.configs.settings import read_settings
+from verl_ext.data.columns import Reading
+from verl_ext.data.readers import open_sources
+from verl_ext.data.tasks import TASK_PREFIX, task_rows
+from verl_ext.errors import UsageError
+from verl_ext.integration.config.facts import guard_settings
+from verl_ext.launch.user_data import UserData, has_default_grader
+from verl_ext.rewards.trial import try_reward
+
+
+def check_reward(config: DictConfig, data: UserData) -> list[str]:
+    """Returns warnings."""
+    settings, filtering = guard_settings(config), config.algorithm.filter_groups
+    # A reward that asks a reward model cannot run before Ray does.
+    if (
+        settings is None
+        or config.reward.reward_model.enable
+        or (has_default_grader(config) and not data.files)
+    ):
+        return []
+    function: Any = OmegaConf.to_container(config.reward.custom_reward_function)
+    needed_key = filtering.metric if filtering.enable else None
+    return try_reward(settings, _first_rows(config, data), function.get("reward_kwargs") or {}, needed_key)
+
+
+def _first_rows(config: DictConfig, data: UserData) -> list[dict[str, Any]]:
+    rows, files = read_settings(config).reward.trial_rows, config.data.train_files
+    name = str(files[0] if OmegaConf.is_list(files) else files)
+    if data.files:
+        return next(iter(data.files.values())).slice(0, rows).to_pylist()
+    # Data that this machine cannot reach is left to the run.
+    with suppress(UsageError, OSError):
+        if rows and name.startswith(TASK_PREFIX):
+            return task_rows(name, **config.data.get("task_options", {}))[:rows]
+        records = islice(open_sources(name, Reading())[0].records, rows) if rows else ()
+        return [record.values for record in records if isinstance(record.values.get("reward_model"), dict)]
+    return []

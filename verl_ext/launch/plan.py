@@ -1,0 +1,69 @@
+"""From a launch to a config that is complete, and then checked: for a real start and a dry run alike."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.configs.catalog import group_choices
+from verl_ext.cpu.platform import fastest_dtype
+from verl_ext.integration.config.checks import check_config
+from verl_ext.integration.config.compose import compose_config, plain, with_values
+from verl_ext.integration.config.facts import run_folder
+from verl_ext.launch.checks.machine import check_machine
+from verl_ext.launch.checks.reward import check_reward
+from verl_ext.launch.machine import fit_to_machine
+from verl_ext.launch.processes.ray_setup import place
+from verl_ext.launch.user_data import UserData, read_user_data
+from verl_ext.launch.variables import Launch
+from verl_ext.runs.resume import check_resumable, earlier_defaults
+from verl_ext.runs.settings import origin, settings_of_run
+
+
+@dataclass(frozen=True)
+class Plan:
+    launch: Launch
+    config: DictConfig
+    """Read-only."""
+    data: UserData = field(default_factory=UserData)
+    kept: dict[str, Any] = field(default_factory=dict)
+    """The defaults of the release that began this run, where today's differ."""
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def steps(self) -> int:
+        return self.config.trainer.total_training_steps
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """What the run folder keeps: the config, and where it differs from this release's defaults."""
+        groups = group_choices([f"algorithm={self.launch.algorithm}", *self.launch.overrides])
+        defaults, config = compose_config(self.launch.algorithm, groups, fastest_dtype()), plain(self.config)
+        return origin(groups, settings_of_run(plain(defaults)) | self.kept, settings_of_run(config)) | config
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return settings_of_run(self.record)
+
+
+def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
+    """`resuming` holds it against the run that its folder may have."""
+    config = compose_config(launch.algorithm, launch.overrides, fastest_dtype())
+    slower = fit_to_machine(config, launch)
+    place(config, launch)
+    OmegaConf.set_readonly(config, True)
+    folder, kept = run_folder(config), {}
+    if resuming and (saved := folder.read_config()) and any(folder.read_metrics()):
+        kept = earlier_defaults(settings_of_run(saved), Plan(launch, config).settings, launch.named)
+        config = with_values(config, kept)
+
+    warnings = [*check_config(config, launch.named), *check_machine(config, launch, dry_run), *slower]
+    warnings += [f"this run keeps {key}={value}, the default when it began." for key, value in kept.items()]
+    # After the quick checks, because a large file takes minutes to read.
+    data = read_user_data(config, launch, dry_run)
+    plan = Plan(launch, with_values(config, data.settings), data, kept, warnings)
+    warnings += check_reward(plan.config, data)
+    if resuming and (folder.path.exists() or folder.checkpoints.exists()):
+        check_resumable(folder, plan.settings, launch.named)
+    return plan

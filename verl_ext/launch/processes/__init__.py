@@ -1,0 +1,1 @@
+"""Start Ray and its workers quietly and quickly, and end them all."""

@@ -1,0 +1,127 @@
+"""Start Ray's workers as copies of one process that has already imported verl.
+
+A run has about ten workers, and each would spend ten seconds and 400 MB on the same imports. Ray runs
+`fork_client.py` in place of Python (its `py_executable` setting), and the client asks this server for a copy.
+"""
+
+import gc
+import json
+import os
+import runpy
+import select
+import shlex
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+_POLL_SECONDS = 0.1
+# Earlier versions read a worker's job and token settings at import, so a copy would have the wrong ones.
+_FIRST_RAY = (2, 61)
+
+
+def can_fork_workers() -> bool:
+    return sys.platform == "linux" and tuple(map(int, version("ray").split(".")[:2])) >= _FIRST_RAY
+
+
+@contextmanager
+def fork_server(address: str, preload: Callable[[], None]) -> Iterator[str]:
+    """Yields the command for Ray. Whoever can reach the socket `address` can ask for a process."""
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(address)
+        listener.listen(128)
+        parent = os.getpid()
+        if (server := os.fork()) == 0:
+            _exit_after(lambda: _serve(listener, parent, preload))
+    try:
+        yield shlex.join(
+            [sys.executable, "-I", "-S", str(Path(__file__).with_name("fork_client.py")), address]
+        )
+    finally:
+        with suppress(ChildProcessError):
+            if os.waitpid(server, os.WNOHANG) == (0, 0):
+                os.kill(server, signal.SIGKILL)
+                os.waitpid(server, 0)
+
+
+def _serve(listener: socket.socket, parent: int, preload: Callable[[], None]) -> None:
+    # Out of the terminal's reach: on Ctrl-C the launcher ends the run in good order.
+    os.setsid()
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, signal.SIG_DFL)
+    # Only a head start: a worker that needs a broken module will say so itself.
+    with suppress(Exception):
+        preload()
+    # The collector would otherwise touch, and so copy, every page of every import in every worker.
+    gc.freeze()
+    workers: dict[socket.socket, int] = {}
+    while os.getppid() == parent:
+        for ready in select.select([listener, *workers], [], [], _POLL_SECONDS)[0]:
+            if ready is not listener:
+                # A client says nothing after its request, so Ray has ended it.
+                os.kill(workers[ready], signal.SIGKILL)
+                os.waitpid(workers.pop(ready), 0)
+                ready.close()
+                continue
+            client = listener.accept()[0]
+            if (pid := _fork_worker(client, [listener, client, *workers])) is not None:
+                workers[client] = pid
+        for client, pid in list(workers.items()):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                del workers[client]
+                with client, suppress(OSError):
+                    client.send(bytes([os.waitstatus_to_exitcode(status) % 256]))
+    for pid in workers.values():
+        os.kill(pid, signal.SIGKILL)
+
+
+def _fork_worker(client: socket.socket, private: list[socket.socket]) -> int | None:
+    streams = socket.recv_fds(client, 1, 3)[1]
+    with client.makefile("rb") as file:
+        request = file.readline()
+    # Ray may have ended the client while it was still asking.
+    pid = os.fork() if request.endswith(b"\n") else None
+    if pid == 0:
+        for inherited in private:
+            inherited.close()
+        _exit_after(lambda: _become_worker(json.loads(request), streams))
+    for stream in streams:
+        os.close(stream)
+    return pid
+
+
+def _become_worker(request: dict[str, Any], streams: list[int]) -> None:
+    import numpy
+    import torch
+
+    for target, source in enumerate(streams):
+        os.dup2(source, target)
+        os.close(source)
+    os.chdir(request["directory"])
+    os.environ.clear()
+    os.environ.update(request["environment"])
+    # What a new process would have done as it imported them.
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
+    numpy.random.seed()
+    sys.argv = request["arguments"]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def _exit_after(work: Callable[[], None]) -> NoReturn:
+    """A copy must never return into the launcher's code, or run its clean-up."""
+    code = 1
+    try:
+        work()
+        code = 0
+    except SystemExit as stop:
+        code = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)

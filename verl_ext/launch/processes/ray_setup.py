@@ -1,0 +1,133 @@
+"""The Ray that a run uses: a quiet one of its own, or the user's cluster."""
+
+import os
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import ray
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+import verl_ext
+from verl_ext.common.overrides import flatten
+from verl_ext.configs.settings import read_settings
+from verl_ext.launch.machine import local_ranks
+from verl_ext.launch.processes import sweeper
+from verl_ext.launch.processes.environment import NO_TELEMETRY
+from verl_ext.launch.processes.fork_server import can_fork_workers, fork_server
+from verl_ext.launch.processes.native import cores
+from verl_ext.launch.variables import Launch
+
+# verl reserves logical CPUs for its actors, however few cores there are.
+_LOGICAL_CPUS_PER_RANK = 4
+_SPARE_LOGICAL_CPUS = 32
+_CPU_OBJECT_STORE_BYTES = 512 << 20
+
+
+class LocalRay(NamedTuple):
+    folder: str
+    """Only this user can enter it."""
+    worker_command: str | None
+
+
+def place(config: DictConfig, launch: Launch) -> None:
+    """Say in the config where Ray is, and what it must offer."""
+    run_dir = read_settings(config).run_dir
+    variables = {name: os.environ.get(name, value) for name, value in NO_TELEMETRY.items()}
+    if "tensorboard" in config.trainer.logger:
+        variables["TENSORBOARD_DIR"] = os.environ.get("TENSORBOARD_DIR", f"{run_dir}/tensorboard")
+    if "wandb" in config.trainer.logger:
+        variables["WANDB_DIR"] = os.environ.get("WANDB_DIR", run_dir)
+    settings: dict[str, object] = {
+        "address": launch.cluster or "local",
+        "runtime_env": {"env_vars": variables},
+    }
+    if launch.cluster is None:
+        ranks = local_ranks(config)
+        cpus = _SPARE_LOGICAL_CPUS + _LOGICAL_CPUS_PER_RANK * ranks
+        settings |= {"include_dashboard": False, "num_cpus": cpus}
+        if launch.on_cpu:
+            settings |= {"num_gpus": ranks, "object_store_memory": _CPU_OBJECT_STORE_BYTES}
+            variables["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // ranks))
+    _fill_in(config, settings)
+
+
+@contextmanager
+def local_ray(launch: Launch, preload: Callable[[], None]) -> Iterator[LocalRay | None]:
+    """None on the user's cluster. Enter before this process starts a thread or computes with torch."""
+    if launch.cluster is not None:
+        yield None
+        return
+    # Sockets go here, and their paths may not pass 107 bytes.
+    base = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
+    with ExitStack() as stack:
+        folder = stack.enter_context(
+            tempfile.TemporaryDirectory("", "verl-ext-", base, ignore_cleanup_errors=True)
+        )
+        command = [sys.executable, "-m", sweeper.__name__, str(os.getpid()), folder]
+        stack.callback(stack.enter_context(subprocess.Popen(command, start_new_session=True)).kill)
+        forking = launch.on_cpu and can_fork_workers()
+        yield LocalRay(
+            folder, stack.enter_context(fork_server(f"{folder}/fork", preload)) if forking else None
+        )
+
+
+@contextmanager
+def ray_session(config: DictConfig, local: LocalRay | None) -> Iterator[None]:
+    """Complete what `ray.init` gets for this one start, and afterwards end every process that it began."""
+    home = str(Path.home())
+    if local is None:
+        _ship_plugin(config.ray_kwargs.ray_init.runtime_env)
+    else:
+        _move_in(config, local, home)
+    try:
+        yield
+    finally:
+        os.environ["HOME"] = home
+        # A second Ctrl-C must not leave workers behind.
+        for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(stop, signal.SIG_IGN)
+        # Listed first: once Ray's own processes are gone, their children are no longer ours to find.
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=1)
+
+
+def _move_in(config: DictConfig, local: LocalRay, home: str) -> None:
+    """Ray asks cloud metadata addresses where it runs, even with usage statistics off, unless a file in the
+    home directory tells it. So Ray's own processes get a home with that file, and the workers get the user's.
+    """
+    Path(local.folder, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    command = local.worker_command if read_settings(config).fork_workers else None
+    workers = {"env_vars": {"HOME": home, "VERL_EXT_SOCKET_DIR": local.folder}, "py_executable": command}
+    # Ray opens its own folder to every user.
+    _fill_in(config, {"_temp_dir": f"{local.folder}/ray", "runtime_env": workers})
+    # Packages installed with `pip --user` are found through the home directory too.
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = local.folder
+
+
+def _ship_plugin(runtime_env: DictConfig) -> None:
+    """Every worker gets this very copy of the package, so the nodes need only verl."""
+    key = "VERL_USE_EXTERNAL_MODULES"
+    modules = runtime_env.env_vars.get(key) or os.environ.get(key)
+    with open_dict(runtime_env):
+        runtime_env.py_modules = [*runtime_env.get("py_modules", []), str(Path(verl_ext.__file__).parent)]
+        runtime_env.env_vars[key] = ",".join(filter(None, ("verl_ext.plugin", modules)))
+
+
+def _fill_in(config: DictConfig, settings: Mapping[str, object]) -> None:
+    """Set the arguments of `ray.init` that the user has not."""
+    for key, value in flatten(settings, "ray_kwargs.ray_init.").items():
+        if OmegaConf.select(config, key) is None:
+            OmegaConf.update(config, key, value, force_add=True)

@@ -1,0 +1,1 @@
+"""Graders, and the guard and the trial that every reward function goes through."""

@@ -1,0 +1,46 @@
+"""The response's final number equals the answer."""
+
+import re
+from fractions import Fraction
+
+from verl_ext.data.numbers import is_number, numbers_in
+from verl_ext.errors import UsageError
+from verl_ext.rewards.answers import first_sentence, marked_answers
+from verl_ext.rewards.graders import grade, grader
+
+# A marker with words after it is a Markdown heading, or the start of the working.
+_OPENS_WITH_NUMBER = re.compile(r"(?:about |approximately |[a-z] ?= ?)?(?:[^\w]|\\[dt]?frac){0,8}[\d¼-¾]")
+_LATEX_WORDS = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\{([^{}]*)\}|\^\{?\\circ\}?|\\ ")
+
+
+@grader("numeric", quick=True)
+def numeric_reward(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
+    expected = final_number(str(ground_truth))
+    if expected is None:
+        raise UsageError(
+            f"The answer {ground_truth!r} holds no number, and the default reward compares numbers. "
+            "Set REWARD to exact, math or FILE.py:FUNCTION."
+        )
+    answer = final_number(solution_str)
+    return grade(answer == expected, answer is not None)
+
+
+def final_number(text: str) -> Fraction | None:
+    """The number that the text marks as its answer, or else its last."""
+    for marker, marked in marked_answers(text):
+        if marker == "boxed" and any(map(str.isdigit, marked)):
+            # An expression earns nothing for a number in it.
+            value = " ".join(_LATEX_WORDS.sub(r" \1", marked).rpartition("=")[2].split())
+            return numbers_in(value)[0] if is_number(value) else None
+        if (
+            _OPENS_WITH_NUMBER.match(marked)
+            and not _is_listed(marked, text)
+            and (numbers := numbers_in(first_sentence(marked).rpartition("=")[2]))
+        ):
+            return numbers[0]
+    return next(reversed(numbers_in(text)), None)
+
+
+def _is_listed(marked: str, text: str) -> bool:
+    """Whether "1. Add them" opens a list or a heading, with more lines to come."""
+    return bool(re.match(r"\d+[.):] +[^\W\d]", marked)) and "\n" in text.rstrip()[text.rfind(marked) :]

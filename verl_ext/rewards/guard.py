@@ -1,0 +1,81 @@
+"""Stands between verl and a reward function, and turns each way of failing into a marked result."""
+
+import asyncio
+import inspect
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from queue import LifoQueue
+from typing import Any, TypedDict
+
+from verl_ext.common.user_code import load_function
+from verl_ext.rewards.graders import QUICK
+from verl_ext.rewards.process import RewardHung, RewardProcess, checked, describe_error
+
+ERROR_KEY = "reward_error"
+# After this many hangs with no answer between them, only one call in this many gets the whole time.
+# Or a function that has begun to hang on every row would hold a step for hours.
+_HANGS_TO_LOSE_PATIENCE = 8
+
+
+class GuardSettings(TypedDict):
+    function: str
+    timeout_seconds: float
+    processes: int
+
+
+class Guard:
+    def __init__(self, function: str, timeout_seconds: float, processes: int) -> None:
+        self._function: Any = load_function(function)
+        self._seconds = timeout_seconds
+        self._processes = [RewardProcess(function) for _ in range(processes)]
+        # Last in, first out, so that a process starts only when the others are busy.
+        self._idle: LifoQueue[RewardProcess] = LifoQueue()
+        for process in self._processes:
+            self._idle.put(process)
+        self._threads = ThreadPoolExecutor(processes)
+        self._hangs = 0
+
+    async def score(self, **arguments: Any) -> Any:
+        try:
+            if self._function in QUICK:
+                return self._function(**arguments)
+            if inspect.iscoroutinefunction(self._function):
+                return await self._await(arguments)
+            return await asyncio.wrap_future(self._threads.submit(self._call_apart, arguments))
+        except (Exception, SystemExit) as error:
+            # Group filtering would silently drop a group whose failures all had one `acc`.
+            return {"score": 0.0, "acc": math.nan, ERROR_KEY: describe_error(error)}
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.close()
+        self._threads.shutdown()
+
+    async def _await(self, arguments: dict[str, Any]) -> Any:
+        """In verl's own loop, where thousands of calls to a judge can wait side by side."""
+        try:
+            return checked(await asyncio.wait_for(self._function(**arguments), self._seconds))
+        except asyncio.TimeoutError:
+            raise RewardHung(self._seconds) from None
+
+    def _call_apart(self, arguments: dict[str, Any]) -> Any:
+        process = self._idle.get()
+        patient = self._hangs < _HANGS_TO_LOSE_PATIENCE or self._hangs % _HANGS_TO_LOSE_PATIENCE == 0
+        try:
+            result = process.call(arguments, self._seconds if patient else self._seconds / 10)
+        except RewardHung:
+            self._hangs += 1
+            raise
+        finally:
+            self._idle.put(process)
+        self._hangs = 0
+        return result
+
+
+_guard = cache(Guard)
+
+
+async def guarded_reward(verl_ext_guard: GuardSettings, **arguments: Any) -> Any:
+    """What verl calls."""
+    return await _guard(**verl_ext_guard).score(**arguments)

@@ -1,0 +1,44 @@
+"""Try a reward on a few rows, so that a mistake in it costs seconds and not a cluster's start."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from verl_ext.common.wording import one_line
+from verl_ext.errors import UsageError
+from verl_ext.rewards.guard import ERROR_KEY, Guard, GuardSettings
+
+
+def try_reward(
+    settings: GuardSettings, rows: Sequence[Any], own_arguments: Mapping[str, Any], needed_key: str | None
+) -> list[str]:
+    """Refuse a reward that fails on most of the rows, which are in verl's columns. Returns warnings."""
+    failures = []
+    with closing(Guard(**settings)) as guard, closing(asyncio.new_event_loop()) as loop:
+        for row, answered in ((row, answered) for row in rows for answered in (True, False)):
+            truth, extra = row["reward_model"].get("ground_truth"), row.get("extra_info") or {}
+            response = f"The answer is {truth}." if answered else "I do not know."
+            arguments = {
+                "data_source": row.get("data_source"),
+                "solution_str": response,
+                "ground_truth": truth,
+                "extra_info": extra | {"num_turns": 2, "rollout_reward_scores": {}},
+            }
+            result = loop.run_until_complete(guard.score(**{**arguments, **own_arguments}))
+            returned = result if isinstance(result, dict) else {"acc": result}
+            if error := returned.get(ERROR_KEY):
+                place = extra.get("origin") or f"the row of index {extra.get('index')}"
+                failures.append(f"on {place}, with the response {one_line(response, 60)!r}: {error}")
+            elif needed_key and needed_key not in returned:
+                raise UsageError(
+                    f"Groups are filtered by {needed_key}, which the reward does not return. "
+                    "Add it, or set algorithm.filter_groups.metric=score."
+                )
+            if len(failures) > len(rows):
+                raise UsageError(
+                    f"The reward {settings['function']} failed {failures[0]}\n"
+                    "It is called with data_source, solution_str, ground_truth and extra_info, "
+                    "and must return a number."
+                )
+    return [f"in a trial, the reward failed {failure}" for failure in failures[:1]]

@@ -1,0 +1,46 @@
+"""What a run under way has to report: its new steps, and each warning once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.health import findings
+from verl_ext.runs.log import Metrics, read_log
+
+
+class Follower:
+    def __init__(self, folder: RunFolder, settings: Mapping[str, Any], warnings_shown: int = 0) -> None:
+        self._folder, self._settings, self._warnings_shown = folder, settings, warnings_shown
+        self.metrics: Metrics = {}
+        self._file_id = self._end = 0
+        self._kinds_found: set[str] = set()
+        self._news = False
+        self.step = folder.last_checkpoint()
+        # Records after the checkpoint are an earlier start's, until the trainer replaces the file.
+        self._read()
+
+    def new_steps(self) -> Metrics:
+        new = {step: data for step, data in self._read().items() if step > self.step}
+        self.step, self._news = max(new, default=self.step), self._news or bool(new)
+        return new
+
+    def new_warnings(self) -> list[str]:
+        """The workers', and what the steps up to the last call of `new_steps` show."""
+        lines = self._folder.read_warnings()[self._warnings_shown :]
+        self._warnings_shown += len(lines)
+        ended = self.step == self._settings.get("trainer.total_training_steps")
+        for finding in findings(self.metrics, self._settings, ended) if self._news else ():
+            lines += [str(finding)] * (finding.kind not in self._kinds_found)
+            self._kinds_found.add(finding.kind)
+        self._news = False
+        return list(dict.fromkeys(lines))
+
+    def _read(self) -> Metrics:
+        file = self._folder.metrics_file
+        if not file.exists():
+            return {}
+        if (file_id := file.stat().st_ino) != self._file_id:
+            self._file_id, self._end, self.metrics = file_id, 0, {}
+        records, _, self._end = read_log(file, self._end)
+        self.metrics.update(records)
+        return dict(records)

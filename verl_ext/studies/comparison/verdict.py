@@ -1,0 +1,40 @@
+"""What the primary metric says of one arm against the baseline, in words."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from verl_ext.studies.comparison.intervals import MOST_SEEDS, Difference, seeds_to_settle
+from verl_ext.studies.comparison.measures import Measure
+
+
+def verdict(
+    measure: Measure, row: Mapping[str, Any] | None, arm: str, arms: Sequence[str], caveats: list[str]
+) -> dict[str, Any]:
+    baseline, label = arms[0], measure.label
+    result: dict[str, Any] = {"arm": arm, "winner": None, "seeds_to_settle": None, "caveats": caveats}
+    if row is None or arm not in row["differences"]:
+        return result | {"text": f"No verdict on {arm} against {baseline}: they have no {label} to compare."}
+    gap = Difference(**row["differences"][arm])
+    seeds = f"{gap.seeds} {'paired seeds' if gap.paired else 'runs, not paired by seed'}"
+    interval = "" if gap.low is None else f"95% interval {gap.low:+.3g} to {gap.high:+.3g}, "
+    evidence = f"{gap.mean:+.3g} ({interval}{seeds})"
+    if gap.seeds < 2:
+        text = (
+            f"No winner between {arm} and {baseline}: {label} differs by {gap.mean:+.3g}, "
+            "and one seed cannot tell that from chance. Run at least 3 seeds an arm."
+        )
+    elif gap.sign:
+        good = gap.sign * measure.better
+        result["winner"] = {1: arm, -1: baseline}.get(good)
+        how = {1: "better", -1: "worse"}.get(good, "higher" if gap.sign > 0 else "lower")
+        text = f"{arm} is {how} than {baseline} on {label}: {evidence}."
+    elif gap.low == gap.high == 0:
+        text = f"No evidence of a difference: {arm} and {baseline} coincide on {label}, in all {seeds}."
+    else:
+        result["seeds_to_settle"] = needed = seeds_to_settle(gap, len(arms) - 1)
+        effort = f"about {needed}" if needed else f"more than {MOST_SEEDS:,}"
+        text = (
+            f"No evidence of a difference between {arm} and {baseline} on {label}: {evidence}. "
+            f"If the true difference is this large, {effort} seeds an arm would settle it."
+        )
+    return result | {"text": " ".join([text, *caveats])}

@@ -1,0 +1,136 @@
+"""A study from its file to its report."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count as count_up
+from itertools import islice
+from pathlib import Path
+
+from rich.console import Console
+
+from verl_ext.common.overrides import literal
+from verl_ext.common.wording import count, one_line
+from verl_ext.errors import RunFailed, UsageError, unknown_name
+from verl_ext.launch.display.terminal import show_rows
+from verl_ext.launch.processes.native import cores
+from verl_ext.launch.variables import GPUS_IN_A_NODE, VARIABLES, count_gpus
+from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.record import record_run
+from verl_ext.runs.settings import differing_keys
+from verl_ext.studies.comparison import compare
+from verl_ext.studies.comparison.loading import load_runs
+from verl_ext.studies.comparison.measures import MEASURES
+from verl_ext.studies.file import Recipe, Study, read_study
+from verl_ext.studies.planning import Arms, Job, check_arms, finished_folder, list_jobs
+from verl_ext.studies.report import print_report, write_reports
+from verl_ext.studies.runners import LocalRun, Running, SubmittedRun, job_server
+from verl_ext.studies.schedule import run_jobs
+
+_STUDY_VARIABLES = tuple(name for name in VARIABLES if name != "RUN_DIR")
+
+
+@dataclass(frozen=True)
+class Options:
+    overrides: Sequence[str] = ()
+    scale: str | None = None
+    seeds: int | None = None
+    out: Path | None = None
+    record: Path | None = None
+    at_once: int | None = None
+    job_server: str | None = None
+    dry_run: bool = False
+
+
+def conduct_study(file: Path, options: Options, console: Console) -> None:
+    # Copied before the checks, which set variables for the libraries that they import.
+    environ, gpus = dict(os.environ), count_gpus()
+    on_gpus = environ.get("DEVICE", "gpu" if gpus or options.job_server else "cpu") == "gpu"
+    scale = options.scale or ("cluster" if on_gpus else "cpu")
+    study = read_study(file, scale, _STUDY_VARIABLES)
+    if scale not in study.scales and (study.scales or options.scale):
+        raise unknown_name("--scale", scale, study.scales or ["(the file has no scales)"])
+    if options.seeds is not None:
+        study.seeds = [*study.seeds, *islice(count_up(max(study.seeds) + 1), options.seeds)][: options.seeds]
+    name = file.resolve().parent.name if file.stem == "study" else file.stem
+    default = Path("runs", f"{name}_{scale}" if study.scales else name)
+    folder = Path(options.out or environ.get("RUN_DIR") or default).expanduser().resolve()
+    if options.record and options.record.resolve() == folder:
+        raise UsageError(
+            "--record would replace the runs by their records. Give it another folder than --out."
+        )
+    given = {name: environ[name] for name in _STUDY_VARIABLES if environ.get(name)}
+    if options.job_server:
+        # Or each job would settle these by the node that it lands on, and not be the run that was checked.
+        assumed = {"DEVICE": "gpu", "NGPUS_PER_NODE": str(GPUS_IN_A_NODE)}
+        if (study.base.variables | given).get("DEVICE", "gpu") == "gpu":
+            study.base = Recipe(None, assumed) | study.base
+    jobs = list_jobs(study, Recipe(None, given, tuple(options.overrides)), folder, options.record)
+    client = job_server(options.job_server) if options.job_server and not options.dry_run else None
+    # The job server's nodes have the devices and engines, which this machine may lack.
+    arms = check_arms(jobs, environ, 0 if options.job_server else gpus, options.dry_run or client is not None)
+    if "accuracy" in study.primary and any(arm.config.trainer.test_freq <= 0 for arm in arms.values()):
+        raise UsageError(
+            f"The primary metric {study.primary} needs validation. Set trainer.test_freq, or `primary`."
+        )
+    pending = [job for job in jobs if finished_folder(job, arms) is None]
+    console.print(
+        f"study {one_line(name)}{f', {scale} scale' if study.scales else ''}{', dry run' * options.dry_run}"
+    )
+    _show_plan(console, study, arms, f"{len(jobs) - len(pending)} of {len(jobs)} finished, in {folder}")
+    if options.dry_run:
+        return
+
+    at_once = options.at_once or (len(study.arms) if client else 1)
+    if at_once > 1 and not client:
+        if any(arm.config.trainer.device != "cpu" for arm in arms.values()):
+            raise UsageError("Local runs would take the same GPUs. Remove --jobs, or use --job-server.")
+        environ.setdefault("OMP_NUM_THREADS", str(max(1, cores() // at_once)))
+    start: Callable[[Job], Running] = (
+        partial(SubmittedRun, client=client) if client else partial(LocalRun, environ=environ)
+    )
+    with RunFolder(folder).lock():
+        for job in jobs:
+            if job.record and job not in pending and not job.record.path.exists():
+                record_run(job.folder, job.record.path)
+        console.print()
+        failed = run_jobs(pending, arms, start, at_once, console)
+        _report(console, study, jobs, arms, folder)
+    if failed:
+        raise RunFailed(
+            f"{count(len(failed), 'run')} failed: {'; '.join(map(str, failed))}. "
+            "The same command tries again."
+        )
+
+
+def _show_plan(console: Console, study: Study, arms: Arms, state: str) -> None:
+    from verl_ext.integration.config.summary import describe_config
+
+    plans = {name: describe_config(arm.config, with_seed=False) for name, arm in arms.items()}
+    first = next(iter(plans.values()))
+    shared = ("model", "data", "reward", "advantage", "rollout", "length", "ranks")
+    rows = [("question", one_line(study.description))] if study.description else []
+    rows += [(label, first[label]) for label in shared]
+    rows += [("seeds", ", ".join(map(str, study.seeds))), ("primary", MEASURES[study.primary].label)]
+    show_rows(console, [*rows, ("runs", state)])
+    keys = differing_keys([arm.settings for arm in arms.values()])
+    for name, arm in arms.items():
+        console.print(f"\n{name}: {plans[name]['objective']}")
+        for key in keys:
+            console.print(f"  {key}={literal(arm.settings.get(key))}")
+    for warning in dict.fromkeys(warning for arm in arms.values() for warning in arm.warnings):
+        console.print(f"warning: {warning}")
+
+
+def _report(console: Console, study: Study, jobs: Sequence[Job], arms: Arms, folder: Path) -> None:
+    folders = [(job, finished_folder(job, arms) or job.folder) for job in jobs]
+    trained = [str(run.path) for _, run in folders if any(run.read_metrics())]
+    if not trained:
+        return
+    result = compare(load_runs(trained), study.primary)
+    result["notes"] += [
+        f"{job} failed before its first step." for job, run in folders if str(run.path) not in trained
+    ]
+    print_report(result, console)
+    console.print(f"\nReport: {', '.join(map(str, write_reports(result, folder)))}")

@@ -1,0 +1,110 @@
+"""A comparison as titled paragraphs and tables of plain text, for every kind of report to set."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl_ext.common.wording import count
+
+_ABSENT = "–"
+
+
+@dataclass
+class Section:
+    title: str
+    paragraphs: list[str] = field(default_factory=list)
+    header: list[str] = field(default_factory=list)
+    rows: list[list[str]] = field(default_factory=list)
+
+
+def sections(result: Mapping[str, Any]) -> list[Section]:
+    made = [_differences(result), _verdict(result), _results(result), _accuracy(result), _health(result)]
+    return [
+        section
+        for section in (*made, Section("Notes", result["notes"]))
+        if section.paragraphs or section.rows
+    ]
+
+
+def _differences(result: Mapping[str, Any]) -> Section:
+    rows = [
+        [key, *(" or ".join(map(_setting, values)) or "not known" for values in by_arm.values())]
+        for key, by_arm in result["config_differences"].items()
+    ]
+    paragraphs = [f"Not matched: {reason}" for reason in result["unmatched"]]
+    if not rows and not paragraphs:
+        paragraphs = ["Nothing but seeds and names."]
+    if seeds := result["seeds_with_different_first_rollouts"]:
+        paragraphs.append(f"The arms' first rollouts differ for seed {', '.join(map(str, seeds))}.")
+    return Section("What differs", paragraphs, ["setting", *result["arms"]], rows)
+
+
+def _verdict(result: Mapping[str, Any]) -> Section:
+    return Section(
+        "Verdict", [verdict["text"] for verdict in result["verdicts"]] or ["One arm has no rival."]
+    )
+
+
+def _results(result: Mapping[str, Any]) -> Section:
+    baseline, *others = arms = result["arms"]
+    header = ["", *(f"{arm} ({count(len(seeds), 'run')})" for arm, seeds in arms.items())]
+    rows = [
+        [
+            row["label"] + (" (primary)" if key == result["primary"] else ""),
+            *(_value(row["arms"].get(arm)) for arm in arms),
+            *(_gap(row["differences"].get(arm)) for arm in others),
+        ]
+        for key, row in result["rows"].items()
+    ]
+    method = f"Means over seeds, to step {result['last_step']}. Medians and maxima are over all steps."
+    if others:
+        corrected = f", corrected for {len(others)} comparisons" if len(others) > 1 else ""
+        method += f" Intervals are 95%{corrected}. Among this many rows, one may exclude 0 by chance."
+    return Section("Results", [method], [*header, *(f"{arm} − {baseline}" for arm in others)], rows)
+
+
+def _accuracy(result: Mapping[str, Any]) -> Section:
+    bands = {
+        arm: {p["step"]: p for p in points} for arm, points in result["curves"]["validation accuracy"].items()
+    }
+
+    def cell(point: Mapping[str, float] | None) -> str:
+        if point is None:
+            return _ABSENT
+        spread = f" ({point['low']:.4g} to {point['high']:.4g})" if point["low"] < point["high"] else ""
+        return f"{point['mean']:.4g}{spread}"
+
+    steps = sorted({step for points in bands.values() for step in points})
+    rows = [[str(step), *(cell(points.get(step)) for points in bands.values())] for step in steps]
+    return Section("Validation accuracy by step", [], ["step", *bands], rows)
+
+
+def _health(result: Mapping[str, Any]) -> Section:
+    groups: dict[tuple[str, str], list[Mapping[str, Any]]] = {}
+    for finding in result["health"]:
+        groups.setdefault((finding["arm"], finding["kind"]), []).append(finding)
+    rows = []
+    for (arm, kind), found in groups.items():
+        steps = [f"{f['step']}" + ("" if f["seed"] is None else f" (seed {f['seed']})") for f in found]
+        rows.append([arm, kind, ", ".join(steps), found[0]["detail"]])
+    return Section(
+        "Health", [] if rows else ["No findings."], ["arm", "finding", "from step", "in the first"], rows
+    )
+
+
+def _setting(value: Any) -> str:
+    return value if isinstance(value, str) else "not set" if value is None else json.dumps(value)
+
+
+def _value(cell: Mapping[str, float] | None) -> str:
+    if cell is None:
+        return _ABSENT
+    tail = f" (median {cell['median']:.4g}, max {cell['max']:.4g})" if "max" in cell else ""
+    return f"{cell['mean']:.4g}{tail}"
+
+
+def _gap(gap: Mapping[str, Any] | None) -> str:
+    if gap is None:
+        return _ABSENT
+    return f"{gap['mean']:+.3g}" + ("" if gap["low"] is None else f" [{gap['low']:+.3g}, {gap['high']:+.3g}]")
