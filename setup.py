@@ -53,6 +53,7 @@ EXTRAS = {
         "import-linter",
         "math-verify",
         "mypy",
+        "pre-commit",
         "pytest",
         "pytest-xdist>=3.8",
         "ruff",

@@ -26,20 +26,20 @@ class Setup:
     token_budget: int = 1024
 
 
-def serve(pipe: Connection, fused: bool) -> None:
+def serve(pipe: Connection, fused: bool, model: str | None) -> None:
     """verl's fused kernels patch the model's class, so they need a process of their own."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", WORLD_SIZE="1")
     os.environ.update(DIST_INIT_METHOD="verlext://", GLOO_SOCKET_IFNAME="lo")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    actor = _Actor(fused)
+    actor = _Actor(fused, model)
     while (request := pipe.recv()) is not None:
         pipe.send(actor.step(*request))
 
 
 class _Actor:
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, fused: bool, path: str | None) -> None:
         from verl.utils.config import omega_conf_to_dataclass
         from verl.utils.device import get_torch_device
         from verl.workers.config import TrainingWorkerConfig
@@ -47,7 +47,7 @@ class _Actor:
 
         get_torch_device().set_device(0)
         settings = default_job().actor_rollout_ref
-        settings.model.use_fused_kernels = fused
+        settings.model.use_fused_kernels, settings.model.path = fused, path or settings.model.path
         # The optimizer does all its work, and every repeat meets the same weights.
         settings.actor.optim.lr = 0.0
         self.ours = omega_conf_to_dataclass(settings.actor)

@@ -25,10 +25,10 @@ TUNING_TOKENS = 2000
 
 
 class Process:
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, fused: bool, model: str | None = None) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        context.Process(target=serve, args=(theirs, fused), daemon=True).start()
+        context.Process(target=serve, args=(theirs, fused, model), daemon=True).start()
 
     def step(
         self, groups: list[Group], setup: Setup, updates: int = UPDATES, trim: bool = False

@@ -1,6 +1,7 @@
 """The errors that the command line prints without a traceback, and help with wording them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -29,6 +30,14 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> UsageError:
     nearest = get_close_matches(name, choices, n=1)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     return UsageError(f"{what}={name} is not known.{hint} Choose from: {', '.join(choices)}.")
+
+
+@contextmanager
+def refusing_os_errors(action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"Cannot {action}: {error.strerror or error}. {remedy}") from None
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -1,26 +1,11 @@
 import statistics
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from verl.trainer.ppo.core_algos import get_adv_estimator_fn
 
-from support.losses import GOLDEN
-
-
-def estimate(rewards, groups, mask=None, name="reinforce", **config):
-    """Rows of two tokens, with the reward on the last."""
-    rewards = torch.tensor([[0.0, reward] for reward in rewards])
-    mask = torch.ones_like(rewards) if mask is None else torch.tensor(mask)
-    index = np.array([f"uid-{group}" for group in groups], dtype=object)
-    advantages, returns = get_adv_estimator_fn(name)(
-        token_level_rewards=rewards, response_mask=mask, index=index, config=config
-    )
-    assert torch.equal(advantages, returns)
-    assert not advantages[mask == 0].any()
-    return advantages[:, 0].tolist()
+from support.losses import GOLDEN, estimate
 
 
 @pytest.mark.parametrize("case", GOLDEN["advantages"])

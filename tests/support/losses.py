@@ -3,8 +3,9 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import torch
-from verl.trainer.ppo.core_algos import get_policy_loss_fn
+from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn
 from verl.workers.config import ActorConfig
 
 from verl_ext.integration.loss.config import OpenPolicyLossConfig
@@ -73,3 +74,16 @@ def call(name, inputs, mode="token-mean", split=None, **settings):
         log_prob.grad,
         {key.removeprefix("actor/"): float(value) for key, value in metrics.items()},
     )
+
+
+def estimate(rewards, groups, mask=None, name="reinforce", **config):
+    """Rows of two tokens, with the reward on the last."""
+    rewards = torch.tensor([[0.0, reward] for reward in rewards])
+    mask = torch.ones_like(rewards) if mask is None else torch.tensor(mask)
+    index = np.array([f"uid-{group}" for group in groups], dtype=object)
+    advantages, returns = get_adv_estimator_fn(name)(
+        token_level_rewards=rewards, response_mask=mask, index=index, config=config
+    )
+    assert torch.equal(advantages, returns)
+    assert not advantages[mask == 0].any()
+    return advantages[:, 0].tolist()

@@ -1,16 +1,12 @@
-from typing import Annotated
-
-import typer
+from typer import Argument, Exit, Option
 
 from verl_ext.errors import UsageError
 
 
 def audit(
-    names: Annotated[list[str], typer.Argument(help="Registered losses: ours, verl's or your own.")],
-    module: Annotated[str | None, typer.Option(help="A .py file or module that registers your loss.")] = None,
-    setting: Annotated[
-        list[str] | None, typer.Option("--set", help="A setting, as in clip_ratio_low=0.3.")
-    ] = None,
+    names: list[str] = Argument(help="Registered losses: ours, verl's or your own."),
+    module: str | None = Option(None, help="A .py file or module that registers your loss."),
+    setting: list[str] | None = Option(None, "--set", help="A setting, as in clip_ratio_low=0.3."),
 ) -> None:
     """Try losses against the window rule and the edge cases. Exits with 1 if one fails."""
     from omegaconf import OmegaConf
@@ -26,4 +22,4 @@ def audit(
 
         reports = [auditing.audit(name, module, values) for name in names]
         chatter.console.print(auditing.format_reports(reports))
-    raise typer.Exit(0 if all(reports) else 1)
+    raise Exit(0 if all(reports) else 1)

@@ -1,8 +1,7 @@
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from typer import Argument, Option, echo
 
 
 class Format(str, Enum):
@@ -13,18 +12,13 @@ class Format(str, Enum):
 
 
 def compare(
-    runs: Annotated[
-        list[str],
-        typer.Argument(help="Run folders, verl's .jsonl logs, or folders of them. ARM=PATH names an arm."),
-    ],
-    primary: Annotated[str | None, typer.Option(help="The metric for the verdict.")] = None,
-    baseline: Annotated[
-        str | None, typer.Option(help="The arm to compare with. The default is the first.")
-    ] = None,
-    form: Annotated[Format, typer.Option("--format", help="What to print.")] = Format.table,
-    out: Annotated[
-        Path | None, typer.Option(help="Also write report.html, .md, .json and .png here.")
-    ] = None,
+    runs: list[str] = Argument(
+        help="Run folders, verl's .jsonl logs, or folders of them. ARM=PATH names an arm."
+    ),
+    primary: str | None = Option(None, help="The metric for the verdict."),
+    baseline: str | None = Option(None, help="The arm to compare with. The default is the first."),
+    form: Format = Option(Format.table, "--format", help="What to print."),
+    out: Path | None = Option(None, help="Also write report.html, .md, .json and .png here."),
 ) -> None:
     """Say what differs between runs, and whether it helped."""
     from verl_ext.launch.display.terminal import plain_console
@@ -36,6 +30,6 @@ def compare(
         report.print_report(result, plain_console())
     else:
         make = {Format.markdown: report.markdown, Format.json: report.as_json, Format.html: report.page}
-        typer.echo(make[form](result), nl=False)
+        echo(make[form](result), nl=False)
     if out is not None:
-        typer.echo(f"\nReport: {', '.join(map(str, report.write_reports(result, out)))}", err=True)
+        echo(f"\nReport: {', '.join(map(str, report.write_reports(result, out)))}", err=True)

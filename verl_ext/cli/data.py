@@ -1,37 +1,27 @@
 from pathlib import Path
-from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from verl_ext.errors import UsageError
 
 
 def data(
-    file: Annotated[
-        str, typer.Argument(help="Parquet, JSON Lines, JSON, CSV, TSV, xlsx, a folder or a hub name.")
-    ],
-    out: Annotated[Path, typer.Option(help="The folder for train.parquet and val.parquet.")],
-    val_file: Annotated[str | None, typer.Option(help="Validate on this, and hold nothing out.")] = None,
-    val_fraction: Annotated[
-        float | None, typer.Option(help="The share to hold out, or 0. The default is 0.1, up to 200 prompts.")
-    ] = None,
+    file: str = Argument(help="Parquet, JSON Lines, JSON, CSV, TSV, xlsx, a folder or a hub name."),
+    out: Path = Option(help="The folder for train.parquet and val.parquet."),
+    val_file: str | None = Option(None, help="Validate on this, and hold nothing out."),
+    val_fraction: float | None = Option(
+        None, help="The share to hold out, or 0. The default is 0.1, up to 200 prompts."
+    ),
     prompt_column: str | None = None,
     answer_column: str | None = None,
-    no_answers: Annotated[bool, typer.Option("--no-answers", help="Your reward needs none.")] = False,
-    sheet: Annotated[
-        str | None, typer.Option(help="Which sheet of a workbook, or list of a JSON file.")
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(help="Of a file not in UTF-8, UTF-16 or Windows-1252.")
-    ] = None,
-    model: Annotated[
-        str | None,
-        typer.Option(envvar="MODEL_PATH", help="Whose tokens to count. The default is the CPU's model."),
-    ] = None,
-    max_prompt_length: Annotated[
-        int | None, typer.Option(min=1, help="Drop prompts with more tokens.")
-    ] = None,
-    no_tokens: Annotated[bool, typer.Option("--no-tokens", help="Count no tokens, which is faster.")] = False,
+    no_answers: bool = Option(False, "--no-answers", help="Your reward needs none."),
+    sheet: str | None = Option(None, help="Which sheet of a workbook, or list of a JSON file."),
+    encoding: str | None = Option(None, help="Of a file not in UTF-8, UTF-16 or Windows-1252."),
+    model: str | None = Option(
+        None, envvar="MODEL_PATH", help="Whose tokens to count. The default is the CPU's model."
+    ),
+    max_prompt_length: int | None = Option(None, min=1, help="Drop prompts with more tokens."),
+    no_tokens: bool = Option(False, "--no-tokens", help="Count no tokens, which is faster."),
 ) -> None:
     """Put your problems into verl's columns, and say what was understood."""
     from verl_ext.configs.catalog import group_settings

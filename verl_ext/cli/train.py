@@ -1,16 +1,15 @@
 import gc
 import os
-from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from verl_ext.launch.processes.native import shorten_spinning, use_one_arena
 
 
 def train(
-    algorithm: Annotated[str, typer.Argument(help="A name from `verl-ext list`.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="Any verl override, as KEY=VALUE.")] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the config and print the plan.")] = False,
+    algorithm: str = Argument(help="A name from `verl-ext list`."),
+    overrides: list[str] | None = Argument(None, help="Any verl override, as KEY=VALUE."),
+    dry_run: bool = Option(False, "--dry-run", help="Check the config and print the plan."),
 ) -> None:
     """Train a model, or go on from the last checkpoint in RUN_DIR.
 

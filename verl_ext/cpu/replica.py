@@ -14,7 +14,7 @@ from verl_ext.errors import UsageError
 from verl_ext.integration.config.sizes import replica_size
 
 # A whole submission waits in the server at once.
-_MAX_WAITING_REQUESTS = 100_000
+_Server = ray.remote(max_concurrency=100_000)(CpuServer)
 
 
 def _server_name(replica_rank: int) -> str:
@@ -27,15 +27,9 @@ class CpuReplica(RolloutReplica):
     async def launch_servers(self) -> None:
         node = await self.workers[0].__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
         self._server_address = _server_name(self.replica_rank)
-        self._server_handle = (
-            ray.remote(CpuServer)
-            .options(
-                name=self._server_address,
-                max_concurrency=_MAX_WAITING_REQUESTS,
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
-            )
-            .remote(self.config, self.model_config, self.gpus_per_replica_node)
-        )
+        there = NodeAffinitySchedulingStrategy(node, soft=False)
+        server = _Server.options(name=self._server_address, scheduling_strategy=there)
+        self._server_handle = server.remote(self.config, self.model_config, self.gpus_per_replica_node)
         self.servers = [self._server_handle]
         await self._server_handle.resume.remote()
 
@@ -48,9 +42,8 @@ class CpuReplica(RolloutReplica):
     async def _nothing(self, **_: Any) -> None:
         """The cache lives only as long as a batch, and there is no device memory to hand over."""
 
-    sleep = wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = start_profile = stop_profile = (
-        _nothing
-    )
+    sleep = wake_up = clear_kv_cache = release_kv_cache = resume_kv_cache = _nothing
+    start_profile = stop_profile = _nothing
 
 
 class CpuRollout(BaseRollout):

@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, DynamicLayer, TopKLogitsWarper, TopPLogitsWarper
 
+Prompt = tuple[int, ...]
+# The last logits, the cache, and the attention mask so far.
+State = tuple[Tensor, Any, Tensor]
+
 
 @dataclass(frozen=True, order=True)
 class Sampling:
@@ -22,7 +26,7 @@ class Sampling:
 @dataclass(frozen=True, order=True)
 class Request:
     sampling: Sampling
-    prompt: tuple[int, ...]
+    prompt: Prompt
     seed: int
     max_tokens: int
 
@@ -44,16 +48,13 @@ def generate(model: Any, requests: Sequence[Request], share_prompts: bool = True
         torch.rand(r.max_tokens, generator=torch.Generator().manual_seed(r.seed)).tolist() for r in requests
     ]
     prompts = [request.prompt for request in requests]
-    logits, cache, mask = (
-        _prefill_shared(model, prompts) if share_prompts else _prefill(model, prompts, None, 0)
-    )
+    logits, cache, mask = (_prefill_shared if share_prompts else _prefill)(model, prompts)
     running = list(range(len(requests)))
     for step in range(max(request.max_tokens for request in requests)):
         tokens, log_probs = _choose(logits, sampling, torch.tensor([draws[row][step] for row in running]))
         going_on = []
-        for place, (row, token, log_prob) in enumerate(
-            zip(running, tokens.tolist(), log_probs.tolist(), strict=True)
-        ):
+        chosen = zip(running, tokens.tolist(), log_probs.tolist(), strict=True)
+        for place, (row, token, log_prob) in enumerate(chosen):
             completions[row].tokens.append(token)
             completions[row].log_probs.append(log_prob)
             if token not in sampling.stop_tokens and step + 1 < requests[row].max_tokens:
@@ -69,12 +70,12 @@ def generate(model: Any, requests: Sequence[Request], share_prompts: bool = True
     return completions
 
 
-def _prefill_shared(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Tensor, Any, Tensor]:
+def _prefill_shared(model: Any, prompts: Sequence[Prompt]) -> State:
     """Run what all prompts begin with once, then the rest of each distinct one, and copy the caches out."""
     places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
     cache, shared = None, _shared_start(model, list(places))
     if shared:
-        cache = _prefill(model, [prompts[0][:shared]], None, 0)[1]
+        cache = _prefill(model, [prompts[0][:shared]])[1]
         cache.reorder_cache(torch.zeros(len(places), dtype=torch.long))
     logits, cache, mask = _prefill(model, list(places), cache, shared)
     rows = torch.tensor([places[prompt] for prompt in prompts])
@@ -82,9 +83,7 @@ def _prefill_shared(model: Any, prompts: Sequence[tuple[int, ...]]) -> tuple[Ten
     return logits[rows], cache, mask[rows]
 
 
-def _prefill(
-    model: Any, prompts: Sequence[tuple[int, ...]], cache: Any, cached: int
-) -> tuple[Tensor, Any, Tensor]:
+def _prefill(model: Any, prompts: Sequence[Prompt], cache: Any = None, cached: int = 0) -> State:
     """Run each prompt past its first `cached` tokens, padded on the left."""
     width = max(map(len, prompts))
     tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt[cached:] for prompt in prompts])
@@ -92,29 +91,19 @@ def _prefill(
     return _advance(model, tokens, present, cache, present.new_ones(len(prompts), cached))
 
 
-def _shared_start(model: Any, prompts: Sequence[tuple[int, ...]]) -> int:
+def _shared_start(model: Any, prompts: Sequence[Prompt]) -> int:
     """Padding then comes after the shared tokens, which a sliding window or a recurrent layer would feel."""
-    if len(prompts) == 1 or any(
-        type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers
-    ):
+    if len(prompts) == 1 or set(map(type, DynamicCache(config=model.config).layers)) - {DynamicLayer}:
         return 0
     columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
     return sum(1 for _ in takewhile(lambda column: len(set(column)) == 1, columns))
 
 
-def _advance(
-    model: Any, tokens: Tensor, present: Tensor, cache: Any, mask: Tensor
-) -> tuple[Tensor, Any, Tensor]:
+def _advance(model: Any, tokens: Tensor, present: Tensor, cache: Any, mask: Tensor) -> State:
     mask = torch.cat([mask, present], dim=1)
     positions = (mask.cumsum(-1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-    output = model(
-        input_ids=tokens,
-        attention_mask=mask,
-        position_ids=positions,
-        past_key_values=cache,
-        use_cache=True,
-        logits_to_keep=1,
-    )
+    inputs = {"input_ids": tokens, "attention_mask": mask, "position_ids": positions}
+    output = model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
     return output.logits[:, -1].float(), output.past_key_values, mask
 
 

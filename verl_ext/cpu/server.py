@@ -46,11 +46,8 @@ class CpuServer:
             trust_remote_code=model_config.trust_remote_code,
         ).eval()
         use_decoding_attention(self._model)
-        ends = self._model.generation_config.eos_token_id
-        self._stop_tokens = {
-            model_config.tokenizer.eos_token_id,
-            *(ends if isinstance(ends, list) else [ends]),
-        } - {None}
+        ends, own = self._model.generation_config.eos_token_id, model_config.tokenizer.eos_token_id
+        self._stop_tokens = {own, *(ends if isinstance(ends, list) else [ends])} - {None}
         self._seeds = random.Random(config.seed)
         self._version: int | None = None
         self._gathering: dict[str | None, _Batch] = {}
@@ -102,15 +99,10 @@ class CpuServer:
         if unknown:
             raise UsageError(f"The CPU engine cannot sample with {', '.join(sorted(unknown))}.")
         ends = set() if parameters.get("ignore_eos", self._config.ignore_eos) else self._stop_tokens
-        sampling = Sampling(
-            parameters.get("temperature", 1.0),
-            parameters.get("top_k", -1),
-            parameters.get("top_p", 1.0),
-            tuple(sorted({*ends, *(parameters.get("stop_token_ids") or ())})),
-        )
-        limit = (
-            parameters.get("max_tokens") or parameters.get("max_new_tokens") or self._config.response_length
-        )
+        stops = tuple(sorted({*ends, *(parameters.get("stop_token_ids") or ())}))
+        shape = {key: parameters[key] for key in ("temperature", "top_k", "top_p") if key in parameters}
+        asked = parameters.get("max_tokens") or parameters.get("max_new_tokens")
+        sampling, limit = Sampling(**shape, stop_tokens=stops), asked or self._config.response_length
         return Request(sampling, tuple(prompt), parameters.get("seed", self._seeds.getrandbits(56)), limit)
 
     async def _complete(self, submission: str | None) -> tuple[dict[Request, Completion], int | None]:

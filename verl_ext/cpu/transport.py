@@ -56,9 +56,8 @@ class ObjectStoreCheckpointEngine(CheckpointEngine):
         cls, actor_wg_world_size: int, rollout_world_size: int, metadata: list[dict[str, Any]]
     ) -> tuple[dict[str, list[Any]], dict[str, list[Any]]]:
         inboxes = [worker["inbox"] for worker in metadata[actor_wg_world_size:]]
-        return {"outboxes": [inboxes] + [[]] * (actor_wg_world_size - 1)}, {
-            "outboxes": [[]] * rollout_world_size
-        }
+        senders = [inboxes] + [[]] * (actor_wg_world_size - 1)
+        return {"outboxes": senders}, {"outboxes": [[]] * rollout_world_size}
 
     def init_process_group(self, outboxes: list[Queue]) -> None:
         self._outboxes = outboxes

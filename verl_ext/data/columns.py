@@ -80,9 +80,8 @@ def choose_columns(names: Sequence[str], reading: Reading, where: str) -> Column
     prompt = one("prompt", reading.prompt_column, _PROMPT_NAMES)
     assert prompt is not None
     names = [name for name in names if name != prompt]
-    answer = one(
-        "answer", reading.answer_column, _SHORT_ANSWER_NAMES if plain_name(prompt) == "q" else _ANSWER_NAMES
-    )
+    usual = _SHORT_ANSWER_NAMES if plain_name(prompt) == "q" else _ANSWER_NAMES
+    answer = one("answer", reading.answer_column, usual)
     return Columns(prompt, answer, next(iter(_matches(names, None, _SYSTEM_NAMES)), None), context)
 
 

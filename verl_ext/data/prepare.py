@@ -3,7 +3,7 @@
 import hashlib
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -21,7 +21,7 @@ from verl_ext.data.readers import open_sources
 from verl_ext.data.readers.arrow import FORMAT_KEY, FORMAT_VERSION
 from verl_ext.data.readers.records import Source
 from verl_ext.data.verl_table import verl_table
-from verl_ext.errors import UsageError
+from verl_ext.errors import UsageError, refusing_os_errors
 
 CountTokens = Callable[[Sequence[Messages]], list[int]]
 
@@ -45,7 +45,7 @@ class Loaded:
     columns: Columns
     account: Account
     problems: list[Problem] = field(default_factory=list)
-    tokens: array = field(default_factory=lambda: array("i"))
+    tokens: MutableSequence[int] = field(default_factory=lambda: array("i"))
     not_numbers: Tally | None = None
     digest: str = ""
     """Of the prompts and answers, whatever the file's name, format and blank lines."""
@@ -89,11 +89,8 @@ def prepare(
 
 def write_table(table: pa.Table, path: Path) -> None:
     metadata = {**(table.schema.metadata or {}), FORMAT_KEY: str(FORMAT_VERSION)}
-    try:
-        with replacing(path) as file:
-            pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=50_000)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror or error}. Choose another folder.") from None
+    with refusing_os_errors(f"write {path}", "Choose another folder."), replacing(path) as file:
+        pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=50_000)
 
 
 def is_prepared(path: Path) -> bool:

@@ -71,10 +71,8 @@ def read_problems(source: Source, reading: Reading, account: Account) -> tuple[C
                 raise UsageError(f"{where}: {error}.") from None
             except UnicodeEncodeError:
                 raise UsageError(f"{where}: it holds half of a character. Repair or remove it.") from None
-            if (
-                len(problem.answer) + sum(len(str(turn["content"])) for turn in problem.messages)
-                > ROW_CHARACTERS
-            ):
+            texts = (problem.answer, *(str(turn["content"]) for turn in problem.messages))
+            if sum(map(len, texts)) > ROW_CHARACTERS:
                 raise too_long(where)
             needs_answer = reading.needs_answers and not columns.verl_layout
             if number == 0 and needs_answer and columns.answer is None and not problem.answer:
@@ -106,9 +104,7 @@ def _cleaned(number: int, record: Record, columns: Columns, account: Account) ->
     if (context := as_text(_take(others, columns.context))) and messages:
         messages[-1]["content"] += f"\n\n{context}"
     answer = _take(others, columns.answer)
-    answer = as_text(
-        answer["ground_truth"] if isinstance(answer, dict) and "ground_truth" in answer else answer
-    )
+    answer = as_text(answer.get("ground_truth", answer) if isinstance(answer, dict) else answer)
     if system := as_text(_take(others, columns.system)):
         messages.insert(0, {"role": "system", "content": system})
     if messages and messages[-1]["role"] == "assistant":
@@ -135,9 +131,7 @@ def _as_it_is(number: int, record: Record, _columns: Columns, _account: Account)
     if not all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in messages):
         raise Ambiguous('a chat message needs a "role" and a "content"')
     if not isinstance(reward, dict) or "ground_truth" not in reward:
-        raise Ambiguous(
-            'reward_model needs a "ground_truth". Add it, or give verl-ext data another --answer-column'
-        )
+        raise Ambiguous('reward_model needs a "ground_truth". Add it, or use verl-ext data --answer-column')
     truth = reward["ground_truth"]
     answer = "" if truth is None else str(truth)
     return Problem(number, record.place, messages, answer, values, _key(messages))

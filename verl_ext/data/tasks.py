@@ -1,6 +1,7 @@
 """Built-in tasks, as rows in verl's columns. A data file named `task:NAME/SPLIT` stands for one."""
 
 import random
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,9 @@ from verl_ext.data.readers.arrow import read_hub
 from verl_ext.errors import UsageError, unknown_name
 
 TASK_PREFIX = "task:"
-TASK_FILES = tuple(
-    f"{TASK_PREFIX}{task}/{split}" for task in ("largest", "gsm8k") for split in ("train", "val")
-)
+TASK_FILES = ("task:largest/train", "task:largest/val", "task:gsm8k/train", "task:gsm8k/val")
 
-_LARGEST_SIZES = {"val": 200, "train": 4096}
+_HELD_OUT, _TRAINED = 200, 4096
 
 
 def task_rows(name: str, gsm8k_source: str = "openai/gsm8k") -> list[dict[str, Any]]:
@@ -33,36 +32,23 @@ def task_rows(name: str, gsm8k_source: str = "openai/gsm8k") -> list[dict[str, A
     ]
 
 
-def _largest(split: str) -> list[tuple[Messages, str]]:
+def _largest(split: str) -> Iterator[tuple[Messages, str]]:
     """Name the largest of four numbers. No set of numbers comes twice, in either split or in any order."""
     generator = random.Random(0)
     lists: dict[frozenset[int], list[int]] = {}
-    while len(lists) < sum(_LARGEST_SIZES.values()):
+    while len(lists) < _HELD_OUT + _TRAINED:
         numbers = generator.sample(range(10, 100), 4)
         lists.setdefault(frozenset(numbers), numbers)
-    held_out = _LARGEST_SIZES["val"]
-    chosen = list(lists.values())[:held_out] if split == "val" else list(lists.values())[held_out:]
-    return [
-        (
-            [
-                {"role": "system", "content": "Answer briefly."},
-                {"role": "user", "content": f"Which is the largest number: {', '.join(map(str, numbers))}?"},
-            ],
-            str(max(numbers)),
-        )
-        for numbers in chosen
-    ]
+    system = {"role": "system", "content": "Answer briefly."}
+    for numbers in list(lists.values())[slice(_HELD_OUT) if split == "val" else slice(_HELD_OUT, None)]:
+        question = f"Which is the largest number: {', '.join(map(str, numbers))}?"
+        yield [system, {"role": "user", "content": question}], str(max(numbers))
 
 
-def _gsm8k(split: str, source: str) -> list[tuple[Messages, str]]:
-    instruction = 'Think step by step, then give the final number after "####".'
-    return [
-        (
-            [{"role": "user", "content": f"{problem['question']}\n\n{instruction}"}],
-            problem["answer"].rpartition("####")[2].strip(),
-        )
-        for problem in gsm8k_problems(source, split)
-    ]
+def _gsm8k(split: str, source: str) -> Iterator[tuple[Messages, str]]:
+    for problem in gsm8k_problems(source, split):
+        question = f'{problem["question"]}\n\nThink step by step, then give the final number after "####".'
+        yield [{"role": "user", "content": question}], problem["answer"].rpartition("####")[2].strip()
 
 
 def gsm8k_problems(source: str, split: str) -> list[dict[str, str]]:

@@ -21,7 +21,7 @@ _MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]
 _RESERVED = ("index", "origin", "num_turns", "tools_kwargs", "interaction_kwargs", "need_tools_kwargs")
 # Not the file's name: metrics are named after it, and should not change when a file is renamed.
 DATA_SOURCE = "data"
-_ROWS_IN_A_CHUNK = 20_000
+_CHUNK_ROWS = 20_000
 
 
 def verl_table(problems: Sequence[Problem], columns: Columns, source: Source) -> pa.Table:
@@ -30,27 +30,19 @@ def verl_table(problems: Sequence[Problem], columns: Columns, source: Source) ->
     label = one_line(Path(source.name).name)
     names = dict.fromkeys(name for problem in problems for name in problem.others)
     extra = {
-        f"column_{name}" if name in _RESERVED else one_line(name): _column(
-            [p.others.get(name) for p in problems]
-        )
-        for name in names
+        f"column_{name}" if name in _RESERVED else one_line(name): _column(problems, name) for name in names
     }
     extra["index"] = pa.array([problem.number for problem in problems])
     extra["origin"] = pa.array([f"{label}, {problem.place}" for problem in problems])
-    chunks = [
-        problems[start : start + _ROWS_IN_A_CHUNK] for start in range(0, len(problems), _ROWS_IN_A_CHUNK)
-    ]
-    return pa.table(
-        {
-            "data_source": pa.repeat(DATA_SOURCE, len(problems)),
-            "prompt": pa.chunked_array(
-                [pa.array([p.messages for p in chunk], _MESSAGES) for chunk in chunks]
-            ),
-            "ability": pa.repeat("general", len(problems)),
-            "reward_model": pa.array([{"style": "rule", "ground_truth": p.answer} for p in problems]),
-            "extra_info": pa.StructArray.from_arrays(list(extra.values()), list(extra)),
-        }
-    )
+    chunks = (problems[start : start + _CHUNK_ROWS] for start in range(0, len(problems), _CHUNK_ROWS))
+    table = {
+        "data_source": pa.repeat(DATA_SOURCE, len(problems)),
+        "prompt": pa.chunked_array([pa.array([p.messages for p in chunk], _MESSAGES) for chunk in chunks]),
+        "ability": pa.repeat("general", len(problems)),
+        "reward_model": pa.array([{"style": "rule", "ground_truth": p.answer} for p in problems]),
+        "extra_info": pa.StructArray.from_arrays(list(extra.values()), list(extra)),
+    }
+    return pa.table(table)
 
 
 def _passed_through(problems: Sequence[Problem], source: Source) -> pa.Table:
@@ -78,8 +70,9 @@ def _whole_column(name: str, rows: list[dict[str, Any]], source: Source) -> pa.A
         ) from None
 
 
-def _column(values: list[Any]) -> pa.Array:
+def _column(problems: Sequence[Problem], name: str) -> pa.Array:
     """With its own type where all its values share one, and else as text."""
+    values = [problem.others.get(name) for problem in problems]
     try:
         return pa.array([_plain(value) for value in values])
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError):

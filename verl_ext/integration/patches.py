@@ -100,9 +100,8 @@ def _private_queue(interface: ModuleType) -> None:
         def options(self, **options: Any) -> Any:
             return self.__wrapped__.options(**in_this_job(options))
 
-    vars(interface).update(
-        ray=Ray(interface.ray), TransferQueueController=Controller(interface.TransferQueueController)
-    )
+    for name, proxy in (("ray", Ray), ("TransferQueueController", Controller)):
+        setattr(interface, name, proxy(getattr(interface, name)))
 
 
 def _private_weight_socket(transfer: ModuleType) -> None:

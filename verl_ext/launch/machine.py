@@ -12,18 +12,12 @@ def fit_to_machine(config: DictConfig, launch: Launch) -> list[str]:
     actor, model, ref = (config.actor_rollout_ref[name] for name in ("actor", "model", "ref"))
     if actor.strategy == "megatron":
         # verl's own default is Megatron-Bridge, which needs Python 3.12.
-        if (
-            installed("megatron.bridge")
-            and "actor_rollout_ref.actor.megatron.vanilla_mbridge" not in launch.named
-        ):
+        named = "actor_rollout_ref.actor.megatron.vanilla_mbridge" in launch.named
+        if installed("megatron.bridge") and not named:
             actor.megatron.vanilla_mbridge = ref.megatron.vanilla_mbridge = False
         return []
-    if (
-        launch.on_cpu
-        or not launch.gpus
-        or "attn_implementation" in model.override_config
-        or installed("flash_attn")
-    ):
+    chosen = "attn_implementation" in model.override_config
+    if launch.on_cpu or not launch.gpus or chosen or installed("flash_attn"):
         return []
     # verl assumes flash-attn, which pip cannot install without a compiler and an hour.
     OmegaConf.update(model, "override_config.attn_implementation", "sdpa", force_add=True)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import model_info, snapshot_download, try_to_load_from_cache
 from omegaconf import DictConfig
 
 from verl_ext.data.cells import Messages
@@ -73,8 +74,6 @@ def model_settings(name: str) -> dict[str, Any]:
 
 def count_parameters(name: str) -> int | None:
     """From the weights' headers, or before their download from the hub's record, if either tells."""
-    from huggingface_hub import model_info
-
     folder = _on_disk(name, "config.json")
     with suppress(Exception):
         if folder and (files := list(folder.glob("*.safetensors"))):
@@ -94,8 +93,6 @@ def _on_disk(name: str, *files: str) -> Path | None:
     """A local folder, or the cache's if it has these files. The hub is not asked."""
     if Path(name).expanduser().is_dir():
         return Path(name).expanduser().resolve()
-    from huggingface_hub import try_to_load_from_cache
-
     with suppress(ValueError):
         cached = [try_to_load_from_cache(name, file) for file in files]
         if all(isinstance(path, str) for path in cached):
@@ -104,8 +101,6 @@ def _on_disk(name: str, *files: str) -> Path | None:
 
 
 def _download(name: str, patterns: list[str]) -> Path:
-    from huggingface_hub import snapshot_download
-
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:

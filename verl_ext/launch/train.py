@@ -6,9 +6,10 @@ from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 
 from omegaconf import DictConfig, OmegaConf
+from rich.console import Console
 
 from verl_ext.data.prepare import write_table
-from verl_ext.errors import RunFailed, UsageError
+from verl_ext.errors import RunFailed, refusing_os_errors
 from verl_ext.integration.config.compose import with_values
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.integration.config.objective import describe_loss
@@ -30,22 +31,20 @@ _PACKAGES = "megatron-core ray sglang torch transferqueue transformers verl verl
 
 
 def show_dry_run(launch: Launch, chatter: Chatter) -> None:
-    _show_plan(plan := make_plan(launch, dry_run=True), chatter, ", dry run")
+    _show_plan(plan := make_plan(launch, dry_run=True), chatter.console, ", dry run")
     given = ", with files from verl-ext data in place of its data files" if plan.data.files else ""
-    chatter.console.print(
-        f"\nThe same training as a plain verl command{given}:\n\n{plain_command(plan.config)}"
-    )
+    command = plain_command(plan.config)
+    chatter.console.print(f"\nThe same training as a plain verl command{given}:\n\n{command}")
 
 
 def train(launch: Launch, chatter: Chatter) -> None:
     with local_ray(launch, import_worker_modules) as local:
-        _show_plan(plan := make_plan(launch, dry_run=False), chatter)
-        folder, console = run_folder(plan.config), chatter.console
+        _show_plan(plan := make_plan(launch, dry_run=False), console := chatter.console)
+        folder = run_folder(plan.config)
         first = folder.last_checkpoint()
         if plan.steps is not None and first >= plan.steps:
-            console.print(
-                f"\nThis run has finished its {first} steps. For more, raise trainer.total_training_steps."
-            )
+            remedy = "For more, raise trainer.total_training_steps."
+            console.print(f"\nThis run has finished its {first} steps. {remedy}")
             return show_result(console, folder)
         if folder.path.exists():
             # Said first: the memory that another run on this folder holds is not the user's problem.
@@ -60,14 +59,12 @@ def train(launch: Launch, chatter: Chatter) -> None:
             return show_result(console, folder)
 
 
-def _show_plan(plan: Plan, chatter: Chatter, remark: str = "") -> None:
-    chatter.console.print(plan.launch.algorithm + remark)
+def _show_plan(plan: Plan, console: Console, remark: str = "") -> None:
+    console.print(plan.launch.algorithm + remark)
     for label, text in describe_config(plan.config).items():
-        show_rows(
-            chatter.console, plan.data.description if label == "data" and plan.data.files else [(label, text)]
-        )
+        show_rows(console, plan.data.description if label == "data" and plan.data.files else [(label, text)])
     for warning in plan.warnings:
-        chatter.console.print(f"warning: {warning}")
+        console.print(f"warning: {warning}")
 
 
 def _job_config(plan: Plan) -> DictConfig:
@@ -88,13 +85,11 @@ def _begin(plan: Plan, folder: RunFolder, chatter: Chatter) -> None:
     for package in _PACKAGES.split():
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
-    try:
+    with refusing_os_errors(f"write to {folder.path}", "Free some space."):
         folder.drop_unfinished_checkpoint()
         folder.write_config(plan.record, versions)
         chatter.send_to(folder.log_file)
         print(f"verl_ext: {describe_loss(plan.config)}", flush=True)
-    except OSError as error:
-        raise UsageError(f"Cannot write to {folder.path}: {error.strerror}. Free some space.") from None
     for path, table in plan.data.files.items():
         write_table(table, path)
 

@@ -131,14 +131,10 @@ def _sizes(variables: Mapping[str, str], backend: str, mode: str) -> dict[str, i
         if backend == "megatron":
             sizes[f"actor_rollout_ref.actor.megatron.{key}"] = size
         elif size > 1:
-            raise UsageError(
-                f"{name}={size} is a setting of Megatron. Set TRAIN_BACKEND=megatron, or unset {name}."
-            )
+            raise UsageError(f"{name}={size} is Megatron's. Set TRAIN_BACKEND=megatron, or unset {name}.")
     if "MAX_LAG" in variables:
         if mode != "async":
-            raise UsageError(
-                "MAX_LAG is a setting of asynchronous training. Set MODE=async, or unset MAX_LAG."
-            )
+            raise UsageError("MAX_LAG is for asynchronous training. Set MODE=async, or unset MAX_LAG.")
         sizes["verl_ext.max_lag"] = _count(variables, "MAX_LAG", 1)
     return sizes
 

@@ -57,10 +57,8 @@ class _Projection(torch.autograd.Function):
             factor = -by_log_prob[chunk]
             if ctx.entropy:
                 factor = factor - by_entropy[chunk] * (log_probs + entropies[chunk, None])
-            by_logits = (
-                log_probs.exp_().mul_(factor).scatter_add_(-1, labels[chunk, None], by_log_prob[chunk])
-            )
-            by_logits = by_logits.to(weight.dtype)
+            by_logits = log_probs.exp_().mul_(factor)
+            by_logits = by_logits.scatter_add_(-1, labels[chunk, None], by_log_prob[chunk]).to(weight.dtype)
             by_hidden[chunk] = by_logits @ weight
             if by_weight is not None:
                 by_weight.addmm_(by_logits.T, hidden[chunk])

@@ -5,7 +5,6 @@ import inspect
 import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from queue import LifoQueue
 from typing import Any, TypedDict
 
 from verl_ext.common.user_code import load_function
@@ -27,12 +26,9 @@ class GuardSettings(TypedDict):
 class Guard:
     def __init__(self, function: str, timeout_seconds: float, processes: int) -> None:
         self._function: Any = load_function(function)
-        self._seconds = timeout_seconds
-        self._processes = [RewardProcess(function) for _ in range(processes)]
-        # Last in, first out, so that a process starts only when the others are busy.
-        self._idle: LifoQueue[RewardProcess] = LifoQueue()
-        for process in self._processes:
-            self._idle.put(process)
+        self._name, self._seconds = function, timeout_seconds
+        # A process starts only when the others are busy.
+        self._idle: list[RewardProcess] = []
         self._threads = ThreadPoolExecutor(processes)
         self._hangs = 0
 
@@ -48,9 +44,9 @@ class Guard:
             return {"score": 0.0, "acc": math.nan, ERROR_KEY: describe_error(error)}
 
     def close(self) -> None:
-        for process in self._processes:
+        self._threads.shutdown(wait=False)
+        for process in self._idle:
             process.close()
-        self._threads.shutdown()
 
     async def _await(self, arguments: dict[str, Any]) -> Any:
         """In verl's own loop, where thousands of calls to a judge can wait side by side."""
@@ -60,7 +56,10 @@ class Guard:
             raise RewardHung(self._seconds) from None
 
     def _call_apart(self, arguments: dict[str, Any]) -> Any:
-        process = self._idle.get()
+        try:
+            process = self._idle.pop()
+        except IndexError:
+            process = RewardProcess(self._name)
         patient = self._hangs < _HANGS_TO_LOSE_PATIENCE or self._hangs % _HANGS_TO_LOSE_PATIENCE == 0
         try:
             result = process.call(arguments, self._seconds if patient else self._seconds / 10)
@@ -68,7 +67,7 @@ class Guard:
             self._hangs += 1
             raise
         finally:
-            self._idle.put(process)
+            self._idle += [process] * process.alive
         self._hangs = 0
         return result
 

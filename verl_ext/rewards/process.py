@@ -5,12 +5,13 @@ import faulthandler
 import inspect
 import math
 import os
-import subprocess
 import sys
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
+from subprocess import DEVNULL, Popen
 from typing import Any
 
 from verl_ext.common.user_code import load_function
@@ -54,49 +55,27 @@ def describe_error(error: BaseException) -> str:
 
 
 class RewardProcess:
-    """Serves one call at a time, and starts again after a crash or a hang."""
+    """Serves one call at a time, until it crashes or hangs."""
 
     def __init__(self, function: str) -> None:
-        self._function = function
-        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
-
-    def call(self, arguments: dict[str, Any], seconds: float) -> Any:
-        if self._running is None:
-            self._start()
-        return self._ask((arguments, seconds), seconds)
-
-    def close(self) -> int | None:
-        if self._running is None:
-            return None
-        (process, pipe), self._running = self._running, None
-        pipe.close()
-        process.kill()
-        return process.wait()
-
-    def _start(self) -> None:
-        ours, theirs = Pipe()
+        self._pipe, theirs = Pipe()
+        command = [sys.executable, "-m", __name__, str(theirs.fileno())]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"}
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"},
-            )
-        self._running = process, ours
-        try:
-            self._ask(self._function, _LOADING_SECONDS)
-        except RewardFailed:
-            self.close()
-            raise
+            self._process = Popen(command, pass_fds=[theirs.fileno()], stdin=DEVNULL, env=env)
+        self.call(function, _LOADING_SECONDS)
 
-    def _ask(self, request: Any, seconds: float) -> Any:
-        assert self._running is not None
-        pipe, start = self._running[1], time.monotonic()
+    @property
+    def alive(self) -> bool:
+        return not self._pipe.closed
+
+    def call(self, request: object, seconds: float) -> Any:
+        start = time.monotonic()
         try:
-            pipe.send(request)
-            if not pipe.poll(seconds + _GRACE_SECONDS):
+            self._pipe.send((request, seconds))
+            if not self._pipe.poll(seconds + _GRACE_SECONDS):
                 raise EOFError
-            result, error = pipe.recv()
+            result, error = self._pipe.recv()
         except (EOFError, OSError):
             code = self.close()
             if time.monotonic() - start >= seconds:
@@ -106,18 +85,20 @@ class RewardProcess:
             raise RewardFailed(error)
         return result
 
+    def close(self) -> int:
+        self._pipe.close()
+        self._process.kill()
+        return self._process.wait()
+
 
 def _serve(pipe: Connection) -> None:
     try:
-        function = load_function(pipe.recv())
+        function = load_function(pipe.recv()[0])
     except UsageError as error:
         return pipe.send((None, describe_error(error)))
     pipe.send((None, None))
     while True:
-        try:
-            arguments, seconds = pipe.recv()
-        except EOFError:
-            return None
+        arguments, seconds = pipe.recv()
         # Logs where it hung, and ends this process even if nobody is left to do so.
         faulthandler.dump_traceback_later(seconds, exit=True)
         try:
@@ -129,4 +110,5 @@ def _serve(pipe: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    with suppress(EOFError):
+        _serve(Connection(int(sys.argv[1])))

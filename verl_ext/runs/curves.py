@@ -25,9 +25,7 @@ _PANELS = {
 def curve(metrics: Metrics, pattern: str) -> dict[int, float]:
     """By step, the mean of the metrics whose names match: validation has one for each data source."""
     names = set(filter(re.compile(pattern).fullmatch, set().union(*metrics.values())))
-    found = {
-        step: [data[name] for name in names if data.get(name) is not None] for step, data in metrics.items()
-    }
+    found = {step: [data[n] for n in names if data.get(n) is not None] for step, data in metrics.items()}
     return {step: fmean(values) for step, values in found.items() if values}
 
 

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from verl_ext.common.files import replacing
 from verl_ext.common.wording import printable
-from verl_ext.errors import UsageError
+from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.runs.log import Metrics, log_line, read_log
 
 FORMAT_VERSION = 1
@@ -39,41 +39,30 @@ class RunFolder:
         if config is None:
             raise UsageError(f"{path} is not a run folder: it has no config.yaml. Give the RUN_DIR of a run.")
         checkpoints, origin = Path(config["trainer"]["default_local_dir"]), config["verl_ext"]["run_dir"]
-        return cls(
-            path,
-            path / checkpoints.relative_to(origin) if checkpoints.is_relative_to(origin) else checkpoints,
-        )
+        inside = checkpoints.is_relative_to(origin)
+        return cls(path, path / checkpoints.relative_to(origin) if inside else checkpoints)
 
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Create the folder and hold it. The system frees the lock however the process ends."""
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise UsageError(
-                f"Another run is using {self.path}. Wait for it, or set another RUN_DIR."
-            ) from None
-        except OSError as error:
-            raise UsageError(f"Cannot write to {self.path}: {error.strerror}. Set another RUN_DIR.") from None
-        try:
+        with ExitStack() as stack:
+            with refusing_os_errors(f"write to {self.path}", "Set another RUN_DIR."):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+                except Timeout:
+                    remedy = "Wait for it, or set another RUN_DIR."
+                    raise UsageError(f"Another run is using {self.path}. {remedy}") from None
             yield
-        finally:
-            lock.release()
 
     def read_config(self) -> dict[str, Any] | None:
         if not self.config_file.is_file():
             return None
         config = read_yaml(self.config_file)
         if config is None or not isinstance(config.get("format_version"), int):
-            raise UsageError(
-                f"{self.config_file} is not the config of a verl_ext run. Choose another folder."
-            )
-        if config["format_version"] > FORMAT_VERSION:
-            raise UsageError(
-                f"{self.path} has format version {config['format_version']}. Upgrade verl_ext to open it."
-            )
+            raise UsageError(f"{self.config_file} is not the config of a verl_ext run. Use another folder.")
+        if (version := config["format_version"]) > FORMAT_VERSION:
+            raise UsageError(f"{self.path} has format version {version}. Upgrade verl_ext to open it.")
         return config
 
     def write_config(self, config: Mapping[str, Any], versions: Mapping[str, str]) -> None:

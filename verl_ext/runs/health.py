@@ -76,18 +76,14 @@ def _outliers(metrics: Metrics) -> Iterator[Finding]:
     )
     for kind, what, values, limit in checks:
         if steps := [step for step, value in values.items() if value > limit]:
-            share = f"{len(steps)} of {len(values)} steps"
-            yield Finding(
-                kind, steps[0], f"{what} passed {limit:g} in {share}, up to {max(values.values()):.3g}."
-            )
+            share, top = f"{len(steps)} of {len(values)} steps", max(values.values())
+            yield Finding(kind, steps[0], f"{what} passed {limit:g} in {share}, up to {top:.3g}.")
 
 
 def _wasted_rollouts(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[Finding]:
     silent = first_curve(metrics, ("reward/no_signal_frac", "savings/zero_advantage_frac"))
     # verl's own log tells only when no group at all has a signal.
-    silent = silent or {
-        step: float(top == 0) for step, top in curve(metrics, "critic/advantages/max").items()
-    }
+    silent = silent or {n: float(top == 0) for n, top in curve(metrics, "critic/advantages/max").items()}
     truncated = curve(metrics, "response_length/truncated_frac")
     if not truncated:
         longest = curve(metrics, "response_length/max")
@@ -106,9 +102,8 @@ def _idle_clips(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[Findi
     loss = settings.get(f"{_LOSS}.loss_mode")
     if loss in _UNCLIPPED_LOSSES and settings.get(f"{_LOSS}.weight_hook") not in ("old", "sampler"):
         return
-    clips = {"actor/pg_clipfrac": "the clip"} | (
-        {"actor/pg_clipfrac_lower": "the dual clip"} if loss == "dual_clip" else {}
-    )
+    clips = {"actor/pg_clipfrac": "the clip"}
+    clips |= {"actor/pg_clipfrac_lower": "the dual clip"} if loss == "dual_clip" else {}
     for name, clip in clips.items():
         if (shares := curve(metrics, name)) and not any(shares.values()):
             yield Finding("a clip that never fired", min(shares), f"{clip} had no effect on this run.")

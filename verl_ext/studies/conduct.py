@@ -58,7 +58,7 @@ def conduct_study(file: Path, options: Options, console: Console) -> None:
     folder = Path(options.out or environ.get("RUN_DIR") or default).expanduser().resolve()
     if options.record and options.record.resolve() == folder:
         raise UsageError(
-            "--record would replace the runs by their records. Give it another folder than --out."
+            "--record would replace the runs by their records. Give it a folder other than --out."
         )
     given = {name: environ[name] for name in _STUDY_VARIABLES if environ.get(name)}
     if options.job_server:
@@ -75,9 +75,8 @@ def conduct_study(file: Path, options: Options, console: Console) -> None:
             f"The primary metric {study.primary} needs validation. Set trainer.test_freq, or `primary`."
         )
     pending = [job for job in jobs if finished_folder(job, arms) is None]
-    console.print(
-        f"study {one_line(name)}{f', {scale} scale' if study.scales else ''}{', dry run' * options.dry_run}"
-    )
+    remarks = f", {scale} scale" * bool(study.scales) + ", dry run" * options.dry_run
+    console.print(f"study {one_line(name)}{remarks}")
     _show_plan(console, study, arms, f"{len(jobs) - len(pending)} of {len(jobs)} finished, in {folder}")
     if options.dry_run:
         return
@@ -98,10 +97,8 @@ def conduct_study(file: Path, options: Options, console: Console) -> None:
         failed = run_jobs(pending, arms, start, at_once, console)
         _report(console, study, jobs, arms, folder)
     if failed:
-        raise RunFailed(
-            f"{count(len(failed), 'run')} failed: {'; '.join(map(str, failed))}. "
-            "The same command tries again."
-        )
+        names = "; ".join(map(str, failed))
+        raise RunFailed(f"{count(len(failed), 'run')} failed: {names}. The same command tries again.")
 
 
 def _show_plan(console: Console, study: Study, arms: Arms, state: str) -> None:
@@ -129,8 +126,7 @@ def _report(console: Console, study: Study, jobs: Sequence[Job], arms: Arms, fol
     if not trained:
         return
     result = compare(load_runs(trained), study.primary)
-    result["notes"] += [
-        f"{job} failed before its first step." for job, run in folders if str(run.path) not in trained
-    ]
+    untrained = (job for job, run in folders if str(run.path) not in trained)
+    result["notes"] += [f"{job} failed before its first step." for job in untrained]
     print_report(result, console)
     console.print(f"\nReport: {', '.join(map(str, write_reports(result, folder)))}")

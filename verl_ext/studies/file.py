@@ -12,7 +12,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from verl_ext.common.files import read_text
 from verl_ext.common.overrides import literal
-from verl_ext.errors import UsageError, unknown_name
+from verl_ext.errors import UsageError, refusing_os_errors, unknown_name
 from verl_ext.studies.comparison.measures import MEASURES
 
 FORMAT_VERSION = 1
@@ -53,9 +53,7 @@ def read_study(path: Path, scale: str, variables: Collection[str]) -> Study:
     study = Study()
     _File(path, variables).read_into(study, scale, ())
     if len(study.arms) < 2:
-        raise UsageError(
-            f"{path}: a study needs two arms or more. Name them under `arms`, the baseline first."
-        )
+        raise UsageError(f"{path}: a study needs two arms or more. Name them under `arms`, baseline first.")
     if not study.seeds:
         raise UsageError(f"{path}: there are no seeds. Add `seeds: 3`, or a list such as `seeds: [0, 1, 2]`.")
     for name, arm in study.arms.items():
@@ -105,18 +103,15 @@ class _File:
             study.arms[name] = study.arms.get(name, Recipe()) | recipe
 
     def _parse(self) -> Node:
-        try:
+        with refusing_os_errors(f"read {self.path}", "Check the path."):
             text = read_text(self.path)[0]
+        try:
             root = yaml.compose(text.replace(":\u00a0", ": "), yaml.SafeLoader)
-        except OSError as error:
-            raise UsageError(f"Cannot read {self.path}: {error.strerror}. Check the path.") from None
         except (yaml.YAMLError, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)
             cause = getattr(error, "problem", None) or str(error).splitlines()[0]
             where = f"{self.path}, line {mark.line + 1}" if mark else self.path
-            raise UsageError(
-                f"{where}: this is not YAML: {cause}. Repair it, and indent with spaces."
-            ) from None
+            raise UsageError(f"{where}: this is not YAML: {cause}. Repair it; indent with spaces.") from None
         if root is None:
             raise UsageError(f"{self.path} is empty. A study needs `arms` and `seeds`.")
         return root
@@ -146,9 +141,7 @@ class _File:
         seeds = list(range(value)) if type(value) is int and value <= _MOST_SEEDS else value
         whole = isinstance(seeds, list) and seeds and all(type(seed) is int and seed >= 0 for seed in seeds)
         if not whole or len(set(seeds)) < len(seeds):
-            raise self._error(
-                node, "seeds must be a count, or a list of different whole numbers such as [0, 1, 2]."
-            )
+            raise self._error(node, "seeds must be a count, or different whole numbers such as [0, 1, 2].")
         return seeds
 
     def _mapping(self, node: Node | None, known: Collection[str] | None = None) -> dict[str, Node]:

@@ -51,12 +51,8 @@ def list_jobs(study: Study, extra: Recipe, folder: Path, record: Path | None) ->
             for key in filter(_THE_STUDYS_OWN.search, by_key(recipe.overrides)):
                 raise UsageError(f"The study sets {key} for each run. Remove it, and use `seeds` or --out.")
             label = literal({"arm": arm, "place": place, "primary": study.primary})
-            own = (
-                f"seed={seed}",
-                f"trainer.experiment_name={literal(f'{arm}_seed_{seed}')}",
-                f"+verl_ext.study={label}",
-            )
-            where = Path(arm, f"seed_{seed}")
+            where, name = Path(arm, f"seed_{seed}"), literal(f"{arm}_seed_{seed}")
+            own = f"seed={seed}", f"trainer.experiment_name={name}", f"+verl_ext.study={label}"
             recipe |= Recipe(None, {"RUN_DIR": str(folder / where)}, own)
             kept = RunFolder(record / where) if record else None
             jobs.append(Job(arm, seed, recipe, RunFolder(folder / where), kept))

@@ -18,7 +18,7 @@ def windows(values=(), savings=None, size=4):
 
 
 def deal(windows, trained=(1,) * 8, ranks=1, first=True):
-    return windows.deal(KEYS, range(8), list(map(bool, trained)), ranks, first)
+    return windows.deal(KEYS, list(range(8)), list(map(bool, trained)), ranks, first)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def export_with_megatron(run):
         # It builds the device's name from an index.
         mock.patch("verl.utils.megatron_utils.get_device_id", return_value=0),
     ):
-        export(run)
+        export(run, None, None)
     return run / "export" / "step_2"
 
 

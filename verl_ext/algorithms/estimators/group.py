@@ -44,10 +44,8 @@ def group_advantages(
         others = (size - 1).clamp(min=1)
         advantages = deviation * size / others
         variance = (squares - deviation * advantages).clamp(min=0) / (size - 2).clamp(min=1)
-        at_lowest, at_highest = rewards == lowest, rewards == highest
-        others_equal = (at_highest & (total(at_lowest) == others)) | (
-            at_lowest & (total(at_highest) == others)
-        )
+        bottom, top = rewards == lowest, rewards == highest
+        others_equal = (top & (total(bottom) == others)) | (bottom & (total(top) == others))
         scale = torch.where(others_equal, 1, variance.sqrt() + STD_EPSILON)
     else:
         advantages = deviation

@@ -15,9 +15,8 @@ from verl_ext.algorithms.tokens import Tokens, bounded_exp
 def _bounds(clip_ratio_low: float, clip_ratio_high: float) -> str:
     check_clip(clip_ratio_low, clip_ratio_high)
     low, high = math.exp(-clip_ratio_low), math.exp(min(clip_ratio_high, 700))
-    return (
-        f"log-ratio bounds [{-clip_ratio_low:g}, {clip_ratio_high:g}], so ratios in [{low:.3g}, {high:.3g}]"
-    )
+    in_logs = f"[{-clip_ratio_low:g}, {clip_ratio_high:g}]"
+    return f"log-ratio bounds {in_logs}, so ratios in [{low:.3g}, {high:.3g}]"
 
 
 @objective("geo_mean", aggregation="seq-mean-token-mean", describe=_bounds, zero_without_advantage=True)

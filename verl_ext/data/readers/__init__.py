@@ -9,7 +9,7 @@ from verl_ext.data.readers.delimited import read_delimited
 from verl_ext.data.readers.json_text import read_json
 from verl_ext.data.readers.records import Source
 from verl_ext.data.readers.workbook import read_workbook
-from verl_ext.errors import UsageError
+from verl_ext.errors import UsageError, refusing_os_errors
 
 _READERS = {
     **dict.fromkeys((".parquet", ".pq"), read_parquet),
@@ -28,9 +28,7 @@ def open_sources(name: str, reading: Reading) -> tuple[Source, Source | None]:
     if path.is_dir():
         train, held_out = _file_named(path, "train"), _file_named(path, *VALIDATION_SPLITS)
         if train is None:
-            raise UsageError(
-                f"{path} is a folder with no train.parquet, train.jsonl or the like. Name a file."
-            )
+            raise UsageError(f"{path} is a folder with no train.parquet, .jsonl or the like. Name a file.")
         return _open_file(train, reading), _open_file(held_out, reading) if held_out else None
     nearby = "/" in name and path.parent.is_dir()
     if not path.exists() and not nearby and path.suffix.lower() not in _READERS and _HUB_NAME.fullmatch(name):
@@ -40,11 +38,8 @@ def open_sources(name: str, reading: Reading) -> tuple[Source, Source | None]:
 
 
 def _open_file(path: Path, reading: Reading) -> Source:
-    try:
-        with path.open("rb") as file:
-            start = file.read(4096)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    with refusing_os_errors(f"read {path}", "Check the path."), path.open("rb") as file:
+        start = file.read(4096)
     if len(start) < 4096 and not start.strip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe"):
         raise UsageError(f"{path} is empty. Export it again.")
     reader = _BY_CONTENT.get(start[:4]) or _READERS.get(path.suffix.lower())
@@ -54,10 +49,9 @@ def _open_file(path: Path, reading: Reading) -> Source:
 
 
 def _file_named(folder: Path, *stems: str) -> Path | None:
+    readable = [file for file in sorted(folder.iterdir()) if file.suffix.lower() in _READERS]
     for stem in stems:
-        files = [
-            f for f in sorted(folder.iterdir()) if f.stem.lower() == stem and f.suffix.lower() in _READERS
-        ]
+        files = [file for file in readable if file.stem.lower() == stem]
         if len(files) > 1:
             raise UsageError(f"{folder} has both {files[0].name} and {files[1].name}. Name one.")
         if files:

@@ -7,18 +7,9 @@ from itertools import islice
 from pathlib import Path
 
 from verl_ext.common.wording import count
-from verl_ext.data.columns import Reading, missing_column
-from verl_ext.data.readers.records import (
-    HEADER_ROWS,
-    ROW_CHARACTERS,
-    Record,
-    Source,
-    bounded_lines,
-    header_names,
-    header_place,
-    text_of,
-    too_long,
-)
+from verl_ext.data.columns import Reading
+from verl_ext.data.readers import records
+from verl_ext.data.readers.records import HEADER_ROWS, ROW_CHARACTERS, Record, Source
 from verl_ext.errors import UsageError
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
@@ -30,7 +21,7 @@ class _BadQuotes(UsageError):
 
 def read_delimited(path: Path, reading: Reading) -> Source:
     notes: list[str] = []
-    text = text_of(path, reading, notes).replace("\0", "")
+    text = records.text_of(path, reading, notes).replace("\0", "")
     csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARACTERS + 1))
     separator, skipped, names = _find_header(path, text, reading)
     notes.append(f"separated by {_SEPARATORS[separator]}")
@@ -38,7 +29,7 @@ def read_delimited(path: Path, reading: Reading) -> Source:
     quoted = separator != "\t" or _quotes_pair_up(path, text, skipped)
     notes += [] if quoted else ["quotes are text"]
 
-    def records() -> Iterator[Record]:
+    def rows() -> Iterator[Record]:
         short = []
         for line, cells in _rows(path, text, separator, skipped + 1, quoted):
             if any(cell.strip() for cell in cells[len(names) :]):
@@ -48,32 +39,26 @@ def read_delimited(path: Path, reading: Reading) -> Source:
                 )
             if any(cell.strip() for cell in cells):
                 short += [line] * (len(cells) < len(names))
-                cells += [""] * (len(names) - len(cells))
-                yield Record(f"line {line}", {n: cell for n, cell in zip(names, cells, strict=False) if n})
+                yield Record(f"line {line}", records.under_header(names, cells))
         # Among such rows, one with an unquoted separator looks whole.
         if short:
             notes.append(
                 f"warning: {count(len(short), 'row')} with too few fields (first at line {short[0]})"
             )
 
-    return Source(str(path), records(), notes, decimal_commas=separator == ";")
+    return Source(str(path), rows(), notes, decimal_commas=separator == ";")
 
 
 def _find_header(path: Path, text: str, reading: Reading) -> tuple[str, int, list[str]]:
     """The separator, the number of lines above the header, and the header."""
-    lines = list(islice(bounded_lines(text, path), HEADER_ROWS))
+    lines = list(islice(records.bounded_lines(text, path), HEADER_ROWS))
     first = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
     tables = {
         separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines]
         for separator in (first, *_SEPARATORS)
     }
-    places = {separator: header_place(rows, reading) for separator, rows in tables.items()}
-    separator = max(places, key=lambda separator: places[separator][0])
-    score, index = places[separator]
-    if not score:
-        widest = max((row for rows in tables.values() for row in rows[:5]), key=len)
-        raise missing_column("prompt", reading.prompt_column, widest, str(path))
-    return separator, index, header_names(tables[separator][index], f"{path}, line {index + 1}")
+    separator, index = next(iter(records.best_headers(tables, reading, path).items()))
+    return separator, index, records.header_names(tables[separator][index], f"{path}, line {index + 1}")
 
 
 def _quotes_pair_up(path: Path, text: str, skipped: int) -> bool:
@@ -100,9 +85,9 @@ def _rows(
 
     def remembered() -> Iterator[str]:
         nonlocal size
-        for piece in islice(bounded_lines(text, path), skipped, None):
+        for piece in islice(records.bounded_lines(text, path), skipped, None):
             if (size := size + len(piece)) > ROW_CHARACTERS:
-                raise too_long(f"{path}, line {line}")
+                raise records.too_long(f"{path}, line {line}")
             taken.append(piece)
             yield piece
 

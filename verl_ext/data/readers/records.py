@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_ext.common.files import read_text
-from verl_ext.data.columns import Reading, plain_name
+from verl_ext.data.columns import Reading, missing_column, plain_name
 from verl_ext.errors import NeedsOption, UsageError
 
 # Four times a context of a million tokens.
@@ -58,10 +59,13 @@ def too_long(where: str) -> UsageError:
     return UsageError(f"{where}: a row may have {ROW_CHARACTERS:,} characters. Shorten or remove this one.")
 
 
-def header_place(rows: Sequence[Sequence[str]], reading: Reading) -> tuple[int, int]:
-    """The score and index of the row that looks most like a header. The first wins a tie."""
-    scores = [reading.header_score(row) for row in rows]
-    return max(scores, default=0), scores.index(max(scores)) if scores else 0
+def best_headers(tables: Mapping[str, list[list[str]]], reading: Reading, path: Path) -> dict[str, int]:
+    """The tables whose top rows hold the most likely header, each with the first place where it stands."""
+    scores = {name: [reading.header_score(row) for row in rows] for name, rows in tables.items()}
+    if not (best := max(chain([0], *scores.values()))):
+        widest = max((row for rows in tables.values() for row in rows[:5]), key=len, default=[])
+        raise missing_column("prompt", reading.prompt_column, widest, str(path))
+    return {name: found.index(best) for name, found in scores.items() if best in found}
 
 
 def header_names(cells: Sequence[str], where: str) -> list[str]:
@@ -72,6 +76,10 @@ def header_names(cells: Sequence[str], where: str) -> list[str]:
     for name in repeated(filter(None, names)):
         raise UsageError(f"{where}: two columns are named {name!r}. Rename or remove one.")
     return names
+
+
+def under_header(names: Sequence[str], cells: Sequence[object]) -> dict[str, Any]:
+    return {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
 
 
 def repeated(names: Iterable[str]) -> list[str]:

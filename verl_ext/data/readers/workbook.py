@@ -11,8 +11,15 @@ from typing import Any
 from warnings import catch_warnings, simplefilter
 
 from verl_ext.common.wording import count
-from verl_ext.data.columns import Reading, missing_column
-from verl_ext.data.readers.records import HEADER_ROWS, Record, Source, header_names, header_place
+from verl_ext.data.columns import Reading
+from verl_ext.data.readers.records import (
+    HEADER_ROWS,
+    Record,
+    Source,
+    best_headers,
+    header_names,
+    under_header,
+)
 from verl_ext.errors import NeedsOption, UsageError
 
 # Real sheets unpack to about 10 times their size.
@@ -29,11 +36,9 @@ def read_workbook(path: Path, reading: Reading) -> Source:
             notes.append(f"sheet {sheet.title!r}")
             notes.extend([f"{count(skipped, 'row')} above the header"] if skipped else [])
             for number, row in islice(enumerate(sheet.iter_rows(), start=1), skipped + 1, None):
-                cells = [*map(_shown, row), *[""] * (len(names) - len(row))]
+                cells = list(map(_shown, row))
                 if any(str(cell).strip() for cell in cells):
-                    yield Record(
-                        f"row {number}", {n: cell for n, cell in zip(names, cells, strict=False) if n}
-                    )
+                    yield Record(f"row {number}", under_header(names, cells))
 
     return Source(str(path), records(), notes)
 
@@ -69,15 +74,9 @@ def _find_header(book: Any, path: Path, reading: Reading) -> tuple[Any, int, lis
         # Some programs state a sheet's size wrongly, which would cut it off.
         sheet.reset_dimensions()
         tops[title] = [[str(_shown(cell)) for cell in row] for row in islice(sheet.iter_rows(), HEADER_ROWS)]
-    places = {title: header_place(rows, reading) for title, rows in tops.items()}
-    best = max(score for score, _ in places.values())
-    if not best:
-        widest = max((row for rows in tops.values() for row in rows[:5]), key=len, default=[])
-        raise missing_column("prompt", reading.prompt_column, widest, str(path))
-    title, *others = [title for title, (score, _) in places.items() if score == best]
+    (title, index), *others = (places := best_headers(tops, reading, path)).items()
     if others:
-        raise NeedsOption(f"{path} has problems on the sheets {[title, *others]}. Name one with --sheet.")
-    index = places[title][1]
+        raise NeedsOption(f"{path} has problems on the sheets {list(places)}. Name one with --sheet.")
     return sheets[title], index, header_names(tops[title][index], f"{path}, row {index + 1}")
 
 

@@ -19,12 +19,10 @@ _BFLOAT16_ROUNDING = 2**-7
 Result = tuple[Tensor, Tensor]
 
 
-def _differs(
-    change: str, actual: Result, expected: Result, gradient_tolerance: float = _RELATIVE
-) -> str | None:
+def _differs(change: str, actual: Result, expected: Result, tolerance: float = _RELATIVE) -> str | None:
     if not torch.isclose(actual[0], expected[0], rtol=_RELATIVE, atol=_ABSOLUTE):
         return f"{change}, the loss is {actual[0]:.6g} and should be {expected[0]:.6g}"
-    if not torch.allclose(actual[1], expected[1], rtol=gradient_tolerance, atol=_ABSOLUTE):
+    if not torch.allclose(actual[1], expected[1], rtol=tolerance, atol=_ABSOLUTE):
         return f"{change}, the gradient is off by {(actual[1] - expected[1]).abs().max():.3g}"
     return None
 
@@ -66,17 +64,14 @@ def poison(trial: Trial) -> str | None:
 
 def empty(trial: Trial) -> str | None:
     rows = len(trial.rows)
-    longer = trial.mapped(lambda x: torch.cat([x, x[:1]])).changed(
-        response_mask=F.pad(trial.mask, (0, 0, 0, 1))
-    )
+    one_more = partial(F.pad, pad=(0, 0, 0, 1))
+    longer = trial.mapped(lambda x: torch.cat([x, x[:1]])).changed(response_mask=one_more(trial.mask))
     loss, gradient = trial.evaluate()
-    expected = loss, F.pad(gradient, (0, 0, 0, 1))
+    expected, apart = (loss, one_more(gradient)), longer.evaluate([[trial.rows, [rows]]], rows)
     nothing = trial.changed(response_mask=torch.zeros_like(trial.mask))
     return (
         _differs("with a wholly masked copy of row 0 added", longer.evaluate(sequences=rows), expected)
-        or _differs(
-            "with a wholly masked micro-batch added", longer.evaluate([[trial.rows, [rows]]], rows), expected
-        )
+        or _differs("with a wholly masked micro-batch added", apart, expected)
         or _differs("with every token masked", nothing.evaluate(), (loss * 0, gradient * 0))
     )
 
@@ -86,9 +81,7 @@ def extremes(trial: Trial) -> str | None:
         shifted = trial.inputs[name].clone()
         shifted[:, 0] -= 100
         if not all(x.isfinite().all() for x in trial.changed(**{name: shifted}).evaluate()):
-            return (
-                f"with each row's first log-ratio moved by {sign}100, the loss or the gradient is not finite"
-            )
+            return f"with each row's first log-ratio moved by {sign}100, loss or gradient is not finite"
     return None
 
 
@@ -101,10 +94,8 @@ def bfloat16(trial: Trial) -> str | None:
 def metrics(trial: Trial) -> str | None:
     log_ratio = (trial.inputs["log_prob"] - trial.inputs["old_log_prob"])[trial.mask]
     expected = trial.logged([[trial.rows]])
-    expected |= {
-        "actor/pg_loss": float(trial.evaluate()[0]),
-        "actor/probs_ratio": float(log_ratio.exp().mean()),
-    }
+    expected["actor/pg_loss"] = float(trial.evaluate()[0])
+    expected["actor/probs_ratio"] = float(log_ratio.exp().mean())
     halves = [[[row] for row in rank[0]] for rank in _two_ranks(trial)]
     for change, parts in (("as one micro-batch", [[trial.rows]]), ("on 2 ranks, a row at a time", halves)):
         for name, value in trial.logged(parts).items():
@@ -121,9 +112,8 @@ def savings(trial: Trial) -> str | None:
     objective, expected = loss.objective, trial.evaluate()
     if objective.zero_without_advantage:
         still = trial.changed(advantages=trial.inputs["advantages"] * 0).evaluate()
-        if problem := _differs(
-            "declared zero_without_advantage, but with A = 0", still, (expected[0] * 0, expected[1] * 0)
-        ):
+        nothing = expected[0] * 0, expected[1] * 0
+        if problem := _differs("declared zero_without_advantage, but with A = 0", still, nothing):
             return problem
     if not objective.needs_old_policy(objective.resolve(trial.settings.get)):
         moved = trial.changed(old_log_prob=trial.inputs["old_log_prob"] - 0.5).evaluate()

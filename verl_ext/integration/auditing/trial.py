@@ -55,9 +55,8 @@ class Trial:
         """The window's loss and its gradient: summed over micro-batches, averaged over ranks."""
         split = split or [[self.rows]]
         config = self.config()
-        config.global_batch_info.update(
-            self._window(split, sequences), loss_scale_factor=config.loss_scale_factor
-        )
+        config.global_batch_info.update(self._window(split, sequences))
+        config.global_batch_info["loss_scale_factor"] = config.loss_scale_factor
         loss_function = get_policy_loss_fn(self.name)
         log_prob = self.inputs["log_prob"].clone().requires_grad_()
         inputs = {**self.inputs, "log_prob": log_prob}

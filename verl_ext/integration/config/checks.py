@@ -1,7 +1,7 @@
 """Checks that a config must pass before Ray starts. Each refusal names the key and the remedy."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
@@ -43,7 +43,8 @@ def check_config(config: DictConfig, named: Collection[str]) -> list[str]:
     """Returns warnings."""
     _check_names(config)
     check_sizes(config)
-    _check_combinations(config)
+    for conflict in _conflicts(config):
+        raise UsageError(conflict)
     warnings = check_objective(config, named)
     _run_verls_checks(config)
     return warnings
@@ -74,7 +75,7 @@ def _check_names(config: DictConfig) -> None:
             raise UsageError(f"Cannot load the reward function. {error}") from error
 
 
-def _check_combinations(config: DictConfig) -> None:
+def _conflicts(config: DictConfig) -> Iterator[str]:
     actor, model, rollout = (config.actor_rollout_ref[name] for name in ("actor", "model", "rollout"))
     megatron, steps = actor.strategy == "megatron", config.trainer.total_training_steps
     if steps is not None and is_async(config):
@@ -82,46 +83,28 @@ def _check_combinations(config: DictConfig) -> None:
         steps *= config.trainer.v1.separate_async.parameter_sync_step
     overlong = OmegaConf.select(config, "reward.reward_kwargs.overlong_buffer_cfg") or {}
     if overlong.get("enable") and not 0 < overlong["len"] <= config.data.max_response_length:
-        raise UsageError(
-            "verl_ext.overlong_buffer must be from 1 to data.max_response_length. DAPO uses a fifth of it."
-        )
+        yield "verl_ext.overlong_buffer must be from 1 to data.max_response_length. DAPO uses a fifth of it."
     for name, value in config.ray_kwargs.ray_init.runtime_env.env_vars.items():
         if not isinstance(value, str):
-            raise UsageError(
-                f"ray_kwargs.ray_init.runtime_env.env_vars.{name} must be text. Quote it twice: \"'1'\"."
-            )
+            yield f"ray_kwargs.ray_init.runtime_env.env_vars.{name} must be text. Quote it twice: \"'1'\"."
     if megatron and steps is not None and (actor.optim.lr_warmup_steps or 0) >= steps:
-        raise UsageError(
-            f"Megatron needs {ACTOR}.optim.lr_warmup_steps below trainer.total_training_steps. Lower it."
-        )
+        yield f"Megatron needs {ACTOR}.optim.lr_warmup_steps below trainer.total_training_steps. Lower it."
     if megatron and model.lora_rank > 0:
-        raise UsageError(
-            "Megatron ignores actor_rollout_ref.model.lora_rank. Set actor_rollout_ref.model.lora.rank."
-        )
+        yield "Megatron ignores actor_rollout_ref.model.lora_rank. Set actor_rollout_ref.model.lora.rank."
     if not config.trainer.use_v1:
-        raise UsageError("The launchers extend verl's current trainer. Remove trainer.use_v1=false.")
+        yield "The launchers extend verl's current trainer. Remove trainer.use_v1=false."
     if actor.checkpoint.async_save:
-        raise UsageError(
-            f"A background save cannot be known to be whole. Remove {ACTOR}.checkpoint.async_save=true."
-        )
+        yield f"A background save cannot be known to be whole. Remove {ACTOR}.checkpoint.async_save=true."
     if config.trainer.device == "cpu" and need_critic(config):
-        raise UsageError(
-            "The CPU platform has no critic. Set algorithm.adv_estimator=group, or use DEVICE=gpu."
-        )
+        yield "The CPU platform has no critic. Set algorithm.adv_estimator=group, or use DEVICE=gpu."
     if rollout.name == "cpu" and model.lora_rank > 0 and not model.lora.merge:
-        raise UsageError("The CPU engine takes whole weights. Set actor_rollout_ref.model.lora.merge=true.")
+        yield "The CPU engine takes whole weights. Set actor_rollout_ref.model.lora.merge=true."
     if is_async(config) and rollout.checkpoint_engine.backend == "naive":
-        raise UsageError(
-            f"MODE=async sends weights between workers. Set {ROLLOUT}.checkpoint_engine.backend=nccl."
-        )
+        yield f"MODE=async sends weights between workers. Set {ROLLOUT}.checkpoint_engine.backend=nccl."
     if rollout.temperature == 0:
-        raise UsageError(
-            f"At {ROLLOUT}.temperature=0 a prompt's samples are all equal, and nothing is learned. Raise it."
-        )
+        yield f"At {ROLLOUT}.temperature=0 a prompt's samples are all equal, so nothing is learned. Raise it."
     if rollout.n == 1 and config.algorithm.adv_estimator in ESTIMATORS:
-        raise UsageError(
-            f"With {ROLLOUT}.n=1 every group advantage is 0, and nothing is learned. Set it to 2 or more."
-        )
+        yield f"With {ROLLOUT}.n=1 every group advantage is 0, and nothing is learned. Set it to 2 or more."
 
 
 def _run_verls_checks(config: DictConfig) -> None:

@@ -56,13 +56,10 @@ def derive_sizes(config: DictConfig, named: Collection[str]) -> None:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     derived: dict[str, object] = {}
     if is_async(config):
-        lag, updates = (
-            read_settings(config).max_lag or 1,
-            config.data.train_batch_size // actor.ppo_mini_batch_size,
-        )
+        lag, prompts = read_settings(config).max_lag or 1, config.data.train_batch_size
         derived["trainer.v1.separate_async.num_warmup_batches"] = lag
         derived["trainer.v1.sampler.max_off_policy_threshold"] = lag + 1
-        derived["trainer.v1.separate_async.parameter_sync_step"] = updates
+        derived["trainer.v1.separate_async.parameter_sync_step"] = prompts // actor.ppo_mini_batch_size
         if config.trainer.device == "cpu":
             # verl can swap the old policy in only while the weights are sharded.
             derived[f"{ACTOR}.fsdp_config.reshard_after_forward"] = True

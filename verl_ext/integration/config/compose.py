@@ -25,7 +25,7 @@ ConfigStore.instance().store("verl_ext_settings", {"verl_ext": default_section()
 def compose_config(algorithm: str, overrides: Sequence[str], cpu_dtype: str) -> DictConfig:
     """The resolved config of `verl-ext train ALGORITHM`. `cpu_dtype` stands in for `verl_ext.dtype=auto`."""
     config = _compose([f"algorithm={algorithm}", f"trainer.experiment_name={algorithm}", *overrides])
-    named = by_key(overrides)
+    named, recipe = by_key(overrides), group_settings("algorithm", algorithm)
     try:
         with open_dict(config):
             complete_paths(config)
@@ -34,9 +34,7 @@ def compose_config(algorithm: str, overrides: Sequence[str], cpu_dtype: str) -> 
             # Dynamic batching would ignore the size that the user just gave.
             if f"{ACTOR}.ppo_micro_batch_size_per_gpu" in named and f"{ACTOR}.use_dynamic_bsz" not in named:
                 config.actor_rollout_ref.actor.use_dynamic_bsz = False
-            select_loss(
-                config, named, group_settings("algorithm", algorithm).get(f"{ACTOR}.policy_loss.loss_mode")
-            )
+            select_loss(config, named, recipe.get(f"{ACTOR}.policy_loss.loss_mode"))
             complete_actor(config, named)
         OmegaConf.resolve(config)
     except OmegaConfBaseException as error:
@@ -75,9 +73,8 @@ def _compose(overrides: list[str]) -> DictConfig:
                 "that has special characters twice, as in \"KEY='a, b'\"."
             ) from error
         except MissingConfigException as error:
-            raise UsageError(
-                f"There is no {error.missing_cfg_file}. Choose from: {', '.join(error.options or ())}."
-            ) from error
+            options = ", ".join(error.options or ())
+            raise UsageError(f"There is no {error.missing_cfg_file}. Choose from: {options}.") from error
         except HydraException as error:
             raise UsageError(_explain(error, overrides)) from error
 
@@ -88,9 +85,7 @@ def _explain(error: HydraException, overrides: list[str]) -> str:
         return message
     key = message.split("'")[1]
     known = flatten(OmegaConf.to_container(compose("train", group_choices(overrides))))  # type: ignore[arg-type]
-    same_ending = [name for name in known if name.endswith(f".{key}")]
-    nearest = sorted(same_ending, key=lambda name: "actor" not in name) or get_close_matches(
-        key, known, n=1, cutoff=0.8
-    )
+    same_ending = sorted((name for name in known if name.endswith(f".{key}")), key=lambda n: "actor" not in n)
+    nearest = same_ending or get_close_matches(key, known, n=1, cutoff=0.8)
     hint = f" Did you mean {nearest[0]}?" if nearest else ""
     return f"The config has no key {key}.{hint} To add a new key, write +{key}=VALUE."

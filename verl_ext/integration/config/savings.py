@@ -22,19 +22,14 @@ def allowed_savings(config: DictConfig, model: PretrainedConfig) -> tuple[Saving
     """The savings in force, and why each other that was asked for is off."""
     asked = read_settings(config).savings
     reasons: dict[str, str] = {}
-    for names, applies, reason in _obstacles(config, model, asked):
+    for names, applies, reason in _obstacles(config, model):
         reasons = {name: reason for name in names if applies and asdict(asked)[name]} | reasons
     return replace(asked, **dict.fromkeys(reasons, False)), reasons
 
 
-def _obstacles(
-    config: DictConfig, model: PretrainedConfig, asked: Savings
-) -> Iterator[tuple[tuple[str, ...], object, str]]:
-    actor, weights, algorithm = (
-        config.actor_rollout_ref.actor,
-        config.actor_rollout_ref.model,
-        config.algorithm,
-    )
+def _obstacles(config: DictConfig, model: PretrainedConfig) -> Iterator[tuple[tuple[str, ...], object, str]]:
+    actor, weights = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
+    algorithm, asked = config.algorithm, read_settings(config).savings
     objective, correction = selected_objective(config), algorithm.rollout_correction or {}
     rows, engine, every = _OLD + _ZERO, _ZERO + _PACKING, _OLD + _ZERO + _PACKING
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -21,27 +22,19 @@ def merge_checkpoint(checkpoint: Path, target: Path, config: Mapping[str, Any]) 
     target.mkdir(parents=True)
     model = config["actor_rollout_ref"]["model"]
 
-    def merger_config(backend: str, model_config: Path | str) -> ModelMergerConfig:
-        return ModelMergerConfig(
-            operation="merge",
-            backend=backend,
-            target_dir=str(target),
-            local_dir=str(checkpoint),
-            hf_model_config_path=str(model_config),
-            trust_remote_code=model["trust_remote_code"],
-        )
-
+    places = {"target_dir": str(target), "local_dir": str(checkpoint)}
+    merging = partial(ModelMergerConfig, "merge", **places, trust_remote_code=model["trust_remote_code"])
     if config["actor_rollout_ref"]["actor"]["strategy"] != "megatron":
-        FSDPModelMerger(merger_config("fsdp", checkpoint / "huggingface")).merge_and_save()
+        FSDPModelMerger(merging("fsdp", hf_model_config_path=f"{checkpoint}/huggingface")).merge_and_save()
         _fold_in_adapter(target, model["trust_remote_code"])
     elif (weights := _saved_by_bridge(checkpoint)) is not None:
         _copy_model(weights, target)
     else:
         # Such a checkpoint holds neither the model's config nor its tokenizer.
-        _merge_megatron_shards(merger_config("megatron", model["path"]))
+        _merge_megatron_shards(merging("megatron", hf_model_config_path=model["path"]))
 
 
-def _fold_in_adapter(folder: Path, trust_remote_code: bool) -> None:
+def _fold_in_adapter(folder: Path, trusted: bool) -> None:
     """The merger saves a LoRA run as the untrained model, with the adapter in a folder beside its weights."""
     adapter = folder / "lora_adapter"
     if not adapter.is_dir():
@@ -49,9 +42,7 @@ def _fold_in_adapter(folder: Path, trust_remote_code: bool) -> None:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
-    base = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=trust_remote_code
-    )
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusted)
     PeftModel.from_pretrained(base, adapter).merge_and_unload().bfloat16().save_pretrained(folder)
     shutil.rmtree(adapter)
 
@@ -61,10 +52,8 @@ def _saved_by_bridge(checkpoint: Path) -> Path | None:
     contents = json.loads((checkpoint / "ckpt_contents.json").read_bytes())["contents"]
     saved = contents.get("hf_model", contents.get("model"))
     if saved is None:
-        raise UsageError(
-            f"{checkpoint} holds no weights. "
-            "Train with 'model' in actor_rollout_ref.actor.checkpoint.save_contents."
-        )
+        remedy = "Train with 'model' in actor_rollout_ref.actor.checkpoint.save_contents."
+        raise UsageError(f"{checkpoint} holds no weights. {remedy}")
     if "peft_adapters" in contents:
         adapter = checkpoint / saved["path"] / "adapter"
         raise UsageError(f"{checkpoint} holds a LoRA adapter and no whole model. Load {adapter} with peft.")

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
+from torch.nested import nested_tensor_from_jagged
 from transformers import AttentionInterface
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
@@ -20,6 +21,8 @@ from verl_ext.integration.engine.skips import Skips
 from verl_ext.integration.orders import Orders
 from verl_ext.packing.layout import Packing
 from verl_ext.packing.projection import token_log_probs
+
+Loss = Callable[..., Any]
 
 PACKED_ATTENTION = "verl_ext_packed"
 # flash-attn is faster per token than attention over shared prompts, so sharing must save at least this share.
@@ -50,7 +53,7 @@ class Engine(FSDPEngineWithLMHead):
         self._skips = Skips(dist.get_rank(), lambda rows: self.model_config.tokenizer.batch_decode(rows))
         return module
 
-    def train_batch(self, data: TensorDict, loss_function: Callable[..., Any]) -> Any:
+    def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
         if (orders := Orders.of(data)).run_dir is None:
             return super().train_batch(data, loss_function)
         outputs = super().train_batch(data, partial(_with_contagious_nan, loss_function))
@@ -82,12 +85,10 @@ class Engine(FSDPEngineWithLMHead):
         outputs = []
         # Equally many passes on every rank, and at least one: the optimizer still steps on a gradient of 0.
         for rows in batches + [[]] * (max(passes, 1) - len(batches)):
-            micro_batch = tu.index_select_tensor_dict(data, rows) if rows else idle_batch(data)
-            tu.assign_non_tensor(
-                micro_batch, use_dynamic_bsz=False, micro_batch_size_per_gpu=len(micro_batch)
-            )
-            with self._packed(micro_batch, share) if share or savings.response_logits else nullcontext():
-                outputs.append(super().forward_backward_batch(micro_batch, loss_function, forward_only))
+            part = tu.index_select_tensor_dict(data, rows) if rows else idle_batch(data)
+            tu.assign_non_tensor(part, use_dynamic_bsz=False, micro_batch_size_per_gpu=len(part))
+            with self._packed(part, share) if share or savings.response_logits else nullcontext():
+                outputs.append(super().forward_backward_batch(part, loss_function, forward_only))
         return merged(outputs, batches)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
@@ -111,9 +112,7 @@ class Engine(FSDPEngineWithLMHead):
         zeros = output.logits.new_zeros(2, len(micro_batch["input_ids"].values()))
         spread = zeros.index_copy(1, places, output.logits)
         names = ("log_probs", "entropy") if tu.get(micro_batch, "calculate_entropy") else ("log_probs",)
-        return {
-            name: torch.nested.nested_tensor_from_jagged(spread[n], offsets) for n, name in enumerate(names)
-        }
+        return {name: nested_tensor_from_jagged(spread[n], offsets) for n, name in enumerate(names)}
 
     @contextmanager
     def _packed(self, batch: TensorDict, share: bool) -> Iterator[None]:
@@ -155,14 +154,12 @@ class CpuEngine(Engine):
         """Device and host are the same memory."""
 
 
-def _in_window(
-    loss_function: Callable[..., Any], window: dict[str, object], data: TensorDict, **rest: Any
-) -> Any:
+def _in_window(loss_function: Loss, window: dict[str, object], data: TensorDict, **rest: Any) -> Any:
     tu.assign_non_tensor(data, **window)
     return loss_function(data=data, **rest)
 
 
-def _with_contagious_nan(loss_function: Callable[..., Any], **arguments: Any) -> Any:
+def _with_contagious_nan(loss_function: Loss, **arguments: Any) -> Any:
     """verl looks only at the gradient, which can be finite where the loss is not."""
     loss, metrics = loss_function(**arguments)
     return loss * torch.where(loss.isfinite(), 1.0, torch.nan), metrics

@@ -54,9 +54,8 @@ def actor_loss(
         loss, stock_metrics = stock(config, model_output, data, dp_group)
         return loss, _corrected_metrics(stock_metrics, tokens, config)
 
-    window = Window(
-        data["batch_num_tokens"], data["global_batch_size"], data["dp_size"], config.loss_scale_factor
-    )
+    counts = data["batch_num_tokens"], data["global_batch_size"], data["dp_size"]
+    window = Window(*counts, config.loss_scale_factor)
     loss, values = policy_loss.evaluate(tokens, config, window, config.loss_agg_mode)
     if orders.silent:
         values = {}

@@ -12,6 +12,8 @@ from verl_ext.algorithms.objectives import Objective
 from verl_ext.algorithms.tokens import Tokens
 from verl_ext.algorithms.window import Window
 
+Result = tuple[Tensor, dict[str, Tensor]]
+
 # Where verl keeps a setting on the actor, it stays there. All others live under `policy_loss`.
 ACTOR_SETTINGS = ("clip_ratio", "clip_ratio_low", "clip_ratio_high", "clip_ratio_c", "tau_pos", "tau_neg")
 
@@ -60,16 +62,14 @@ class PolicyLoss:
         config: Any = None,
         rollout_is_weights: Tensor | None = None,
         rollout_log_prob: Tensor | None = None,
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    ) -> Result:
         actor = {} if config is None else config
         tokens = Tokens.clean(
             log_prob, old_log_prob, advantages, response_mask, rollout_is_weights, rollout_log_prob
         )
         return self.evaluate(tokens, actor, window_of(actor), loss_agg_mode)
 
-    def evaluate(
-        self, tokens: Tokens, actor: Any, window: Window, aggregation: str
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def evaluate(self, tokens: Tokens, actor: Any, window: Window, aggregation: str) -> Result:
         terms = self.objective.terms(tokens, settings_of(self.objective, actor))
         loss = self.objective.share(tokens, terms, window, aggregation)
         metrics = token_metrics(tokens, terms, thresholds_of(actor))

@@ -1,7 +1,7 @@
 """verl's single-turn rollout, with a seed for every sample so that a run can be repeated."""
 
-import hashlib
 import json
+from hashlib import sha256
 from typing import Any
 
 from verl.experimental.agent_loop.agent_loop import register
@@ -18,9 +18,7 @@ class SeededAgentLoop(SingleTurnAgentLoop):
         engine, step = self.rollout_config.name, kwargs.get("global_steps", 0)
         if engine == "cpu" or (engine == "vllm" and step <= 1 and read_settings(self.config).study):
             identity = [self.rollout_config.seed, step, kwargs["index"], kwargs["session_id"]]
-            digest = hashlib.sha256(
-                json.dumps([identity, kwargs["raw_prompt"]], default=str).encode()
-            ).digest()
+            digest = sha256(json.dumps([identity, kwargs["raw_prompt"]], default=str).encode()).digest()
             sampling_params = sampling_params | {"seed": int.from_bytes(digest[:7], "big")}
         if engine == "cpu":
             sampling_params["submission"] = kwargs.get("submission")

@@ -29,10 +29,8 @@ def store_failures(
 ) -> dict[str, Failure]:
     """Write the rows back, and return by key what the user needs in order to repair each."""
     keys = [row.key for row in rows]
-    changed = {
-        "response_mask": jagged([row.mask for row in rows]),
-        "rm_scores": jagged([r.scores for r in rows]),
-    }
+    masks, scores = jagged([row.mask for row in rows]), jagged([row.scores for row in rows])
+    changed = {"response_mask": masks, "rm_scores": scores}
     tq.kv_batch_put(keys, batch.partition_id, fields=tu.get_tensordict(changed))
     details = _read(keys, batch, ("responses", "raw_prompt", "reward_model", "extra_info"))
     return {

@@ -26,7 +26,7 @@ from verl_ext.integration.trainer.sampling import Sampling, check_enough_rows
 from verl_ext.integration.trainer.windows import Windows
 from verl_ext.rewards import guard
 
-StepMetrics = dict[str, float]
+Logged = dict[str, float]
 
 
 class Trainer(PPOTrainer):
@@ -55,7 +55,7 @@ class Trainer(PPOTrainer):
         buffer = super()._build_replay_buffer()
         select, sample = buffer._select_prompt_uids, buffer.sample
 
-        def sample_and_measure(**arguments: Any) -> tuple[KVBatchMeta, StepMetrics]:
+        def sample_and_measure(**arguments: Any) -> tuple[KVBatchMeta, Logged]:
             batch, metrics = sample(**arguments)
             lengths = [tag["response_len"] for tag in batch.tags]
             return batch, metrics | self._sampling.measure(lengths, arguments["partition_id"] == "val")
@@ -100,7 +100,7 @@ class Trainer(PPOTrainer):
         tu.assign_non_tensor_stack(prompts, "uid", uids)
         return prompts
 
-    def _balance_batch(self, batch: KVBatchMeta, metrics: StepMetrics, **options: Any) -> KVBatchMeta:
+    def _balance_batch(self, batch: KVBatchMeta, metrics: Logged, **options: Any) -> KVBatchMeta:
         """The first that verl does with a scored rollout."""
         rows = queue.scored_rows(batch)
         metrics |= set_failures_aside(rows)
@@ -113,13 +113,12 @@ class Trainer(PPOTrainer):
         lengths, trained = [tag["seq_len"] for tag in batch.tags], self._windows.trained(batch.keys, rows)
         ranks = max(self.actor_rollout_wg._dispatch_info["actor"]) + 1
         self._deal = self._windows.deal(batch.keys, lengths, trained, ranks, self.local_trigger_step == 0)
-        metrics |= self._deal.metrics | log_seqlen_unbalance(
-            lengths, self._deal.rows_of_rank, "global_seqlen"
-        )
+        metrics |= self._deal.metrics
+        metrics |= log_seqlen_unbalance(lengths, self._deal.rows_of_rank, "global_seqlen")
         batch.reorder([row for share in self._deal.rows_of_rank for row in share])
         return batch
 
-    def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: StepMetrics) -> KVBatchMeta:
+    def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         batch.extra_info |= self._orders.for_batch()
         if self._deal.scores_all:
             return super()._compute_old_log_prob(batch, metrics)
@@ -131,11 +130,11 @@ class Trainer(PPOTrainer):
             self.actor_rollout_wg.save_model_to_cpu(0)
         return replace(batch, fields=None)
 
-    def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: StepMetrics) -> KVBatchMeta:
+    def _compute_ref_log_prob(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         batch.extra_info |= self._orders.for_batch()
         return super()._compute_ref_log_prob(batch, metrics)
 
-    def _compute_advantage(self, batch: KVBatchMeta, metrics: StepMetrics) -> KVBatchMeta:
+    def _compute_advantage(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         batch = super()._compute_advantage(batch, metrics)
         if not self._deal.scores_all:
             # verl worked these out from the placeholders.
@@ -143,7 +142,7 @@ class Trainer(PPOTrainer):
                 del metrics[name]
         return batch
 
-    def _update_actor(self, batch: KVBatchMeta, metrics: StepMetrics) -> KVBatchMeta:
+    def _update_actor(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         step, known = self.global_steps, self._windows.ratios_known(self._deal, self.parameter_sync_step)
         batch.extra_info |= replace(self._orders, ratios_known=known, step=step).for_batch()
         batch = super()._update_actor(batch, metrics)
@@ -157,14 +156,12 @@ class Trainer(PPOTrainer):
 
     # Validation, and the step's record
 
-    def _validate(self) -> StepMetrics:
+    def _validate(self) -> Logged:
         # The first validation comes before `on_train_begin`.
         self.logger.logger["run_folder"] = self._recorder
         return super()._validate() | self._sampling.end_validation()
 
-    def _val_metrics_update(
-        self, sources: Any, uids: Any, results: Any, *rest: Any, **named: Any
-    ) -> StepMetrics:
+    def _val_metrics_update(self, sources: Any, uids: Any, results: Any, *rest: Any, **named: Any) -> Logged:
         failed = self._failures.in_validation(results, len(uids), self.global_steps)
         return super()._val_metrics_update(sources, uids, results, *rest, **named) | failed
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from omegaconf import DictConfig
 from torch.nn.utils.rnn import pad_sequence
@@ -30,11 +31,11 @@ class Deal:
 class Windows:
     def __init__(self, config: DictConfig, savings: Savings, size: int) -> None:
         """`size` is the number of rows in an update."""
+        self._savings, self._size, self._algorithm = savings, size, config.algorithm
         actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-        self._savings, self._size, self._actor, self._algorithm = savings, size, actor, config.algorithm
-        self._scored_at_once = (
-            1 if rollout.log_prob_use_dynamic_bsz else rollout.log_prob_micro_batch_size_per_gpu
-        )
+        self._epochs, self._shuffled = actor.ppo_epochs, actor.shuffle
+        fixed = rollout.log_prob_micro_batch_size_per_gpu
+        self._micro_batch: int = 1 if rollout.log_prob_use_dynamic_bsz else fixed or 1
         objective = selected_objective(config)
         reads_it = objective is None or objective.needs_old_policy(settings_of(objective, actor))
         self._later = OldPolicy.UNUSED if savings.old_policy_pass and not reads_it else OldPolicy.COMPUTED
@@ -43,36 +44,26 @@ class Windows:
         """For each key. One without a row is verl's padding."""
         if not self._savings.zero_advantage_rows:
             return [True] * len(keys)
-        scores, masks = (
-            pad_sequence(list(x), True) for x in zip(*((r.scores, r.mask) for r in rows), strict=True)
-        )
+        scores = pad_sequence([row.scores for row in rows], batch_first=True)
+        masks = pad_sequence([row.mask for row in rows], batch_first=True)
         estimator = ESTIMATORS[self._algorithm.adv_estimator]
         advantages, _ = estimate(estimator, scores, masks, [row.group for row in rows], self._algorithm)
         learning = {row.key for row, some in zip(rows, advantages.any(-1).tolist(), strict=True) if some}
         return [key in learning for key in keys]
 
-    def deal(
-        self, keys: Sequence[str], lengths: Sequence[int], trained: Sequence[bool], ranks: int, first: bool
-    ) -> Deal:
+    def deal(self, keys: list[str], lengths: list[int], trained: list[bool], ranks: int, first: bool) -> Deal:
         """For rows in prompt order. `first` says that their first window is the rollout's first update.
 
         verl deals before it cuts windows, so there the rows that share an update change with the rank count.
         """
-        saving, actor = self._savings.old_policy_pass, self._actor
+        saving, sources = self._savings.old_policy_pass, dict.fromkeys(keys, self._later)
         # With more epochs, or shuffled, the first window's rows also meet a policy that has moved.
-        unmoved = (
-            saving and first and actor.ppo_epochs == 1 and (len(keys) == self._size or not actor.shuffle)
-        )
-        sources = {
-            key: OldPolicy.CURRENT if unmoved and row < self._size else self._later
-            for row, key in enumerate(keys)
-        }
-        wanted = (key for key, learns in zip(keys, trained, strict=True) if learns or not saving)
+        if saving and first and self._epochs == 1 and (len(keys) == self._size or not self._shuffled):
+            sources |= dict.fromkeys(keys[: self._size], OldPolicy.CURRENT)
+        wanted = compress(keys, trained) if saving else keys
         needed = [key for key in wanted if sources[key] is OldPolicy.COMPUTED]
         # As many others as make whole micro-batches on every rank.
-        filling = (
-            sorted(set(keys) - set(needed))[: -len(needed) % (ranks * self._scored_at_once)] if saving else []
-        )
+        filling = sorted(set(keys) - set(needed))[: -len(needed) % (ranks * self._micro_batch)]
         metrics = {
             "savings/zero_advantage_frac": 1 - sum(trained) / len(keys),
             "savings/old_policy_frac": 1 - len(needed) / len(keys),

@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import torch
 from omegaconf import DictConfig
 
 from verl_ext.configs.settings import read_settings
@@ -36,7 +37,8 @@ def check_memory(config: DictConfig, parameters: int | None) -> None:
         offloading = settings.actor.strategy == "megatron" or settings.actor.fsdp_config.offload_policy
         if offloading or settings.actor.fsdp_config.model_dtype not in ("fp32", "float32"):
             return
-        what, free, base, copies = "GPU memory", _gpu_memory(config.trainer.n_gpus_per_node), 0, 0
+        gpus = map(torch.cuda.get_device_properties, range(config.trainer.n_gpus_per_node))
+        what, free, base, copies = "GPU memory", sum(gpu.total_memory for gpu in gpus), 0, 0
     needed = base + parameters * ((_FROZEN_BYTES if lora else _TRAINED_BYTES) + copies)
     if needed > free:
         room = max(free - base, 0) / 1e6
@@ -57,9 +59,3 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> float:
             used = dict(line.split() for line in (cgroup / statistics).read_text().splitlines())[held]
             free = min(free, int((cgroup / limit).read_text()) - int(used))
     return free
-
-
-def _gpu_memory(gpus: int) -> float:
-    import torch
-
-    return sum(torch.cuda.get_device_properties(index).total_memory for index in range(gpus))

@@ -19,12 +19,9 @@ from verl_ext.rewards.trial import try_reward
 def check_reward(config: DictConfig, data: UserData) -> list[str]:
     """Returns warnings."""
     settings, filtering = guard_settings(config), config.algorithm.filter_groups
+    known_to_work = has_default_grader(config) and not data.files
     # A reward that asks a reward model cannot run before Ray does.
-    if (
-        settings is None
-        or config.reward.reward_model.enable
-        or (has_default_grader(config) and not data.files)
-    ):
+    if settings is None or known_to_work or config.reward.reward_model.enable:
         return []
     function: Any = OmegaConf.to_container(config.reward.custom_reward_function)
     needed_key = filtering.metric if filtering.enable else None

@@ -17,8 +17,9 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any, NoReturn
+
+from verl_ext.launch.processes import fork_client
 
 _POLL_SECONDS = 0.1
 # Earlier versions read a worker's job and token settings at import, so a copy would have the wrong ones.
@@ -39,9 +40,7 @@ def fork_server(address: str, preload: Callable[[], None]) -> Iterator[str]:
         if (server := os.fork()) == 0:
             _exit_after(lambda: _serve(listener, parent, preload))
     try:
-        yield shlex.join(
-            [sys.executable, "-I", "-S", str(Path(__file__).with_name("fork_client.py")), address]
-        )
+        yield shlex.join([sys.executable, "-I", "-S", fork_client.__file__, address])
     finally:
         with suppress(ChildProcessError):
             if os.waitpid(server, os.WNOHANG) == (0, 0):

@@ -67,16 +67,12 @@ def local_ray(launch: Launch, preload: Callable[[], None]) -> Iterator[LocalRay 
         return
     # Sockets go here, and their paths may not pass 107 bytes.
     base = tempfile.gettempdir() if len(tempfile.gettempdir()) < 16 else "/tmp"
-    with ExitStack() as stack:
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory("", "verl-ext-", base, ignore_cleanup_errors=True)
-        )
+    private = tempfile.TemporaryDirectory(prefix="verl-ext-", dir=base, ignore_cleanup_errors=True)
+    with private as folder, ExitStack() as stack:
         command = [sys.executable, "-m", sweeper.__name__, str(os.getpid()), folder]
         stack.callback(stack.enter_context(subprocess.Popen(command, start_new_session=True)).kill)
-        forking = launch.on_cpu and can_fork_workers()
-        yield LocalRay(
-            folder, stack.enter_context(fork_server(f"{folder}/fork", preload)) if forking else None
-        )
+        forks = fork_server(f"{folder}/fork", preload) if launch.on_cpu and can_fork_workers() else None
+        yield LocalRay(folder, stack.enter_context(forks) if forks else None)
 
 
 @contextmanager

@@ -17,9 +17,8 @@ def math_reward(solution_str: str, ground_truth: object, **_: object) -> dict[st
     # Its time-outs are signals, which only a main thread may set. A launcher's reward runs in one.
     seconds = 5 if threading.current_thread() is threading.main_thread() else None
     truth = str(ground_truth)
-    expected = parse(
-        truth if "\\boxed" in truth else f"\\boxed{{{truth.strip('$')}}}", parsing_timeout=seconds
-    )
+    boxed = truth if "\\boxed" in truth else f"\\boxed{{{truth.strip('$')}}}"
+    expected = parse(boxed, parsing_timeout=seconds)
     if not expected:
         raise UsageError(f"The answer {ground_truth!r} cannot be read as mathematics. Write it in LaTeX.")
     answer = parse(solution_str, parsing_timeout=seconds)

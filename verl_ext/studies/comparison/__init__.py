@@ -12,7 +12,7 @@ from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.health import findings
 from verl_ext.runs.samples import first_and_last_sampled, samples_at
 from verl_ext.studies.comparison.common_ground import common_steps, stopped_early
-from verl_ext.studies.comparison.intervals import Difference, difference
+from verl_ext.studies.comparison.intervals import difference
 from verl_ext.studies.comparison.loading import Run
 from verl_ext.studies.comparison.matching import describe_matching
 from verl_ext.studies.comparison.measures import MEASURES, Measure
@@ -104,10 +104,8 @@ def _arms(runs: list[Run], baseline: str | None) -> Arms:
     names = list(dict.fromkeys(run.arm for run in runs))
     if baseline is not None and baseline not in names:
         raise unknown_name("--baseline", baseline, names)
-    return {
-        name: [run for run in runs if run.arm == name]
-        for name in sorted(names, key=lambda name: name != baseline)
-    }
+    names.sort(key=lambda name: name != baseline)
+    return {name: [run for run in runs if run.arm == name] for name in names}
 
 
 def _curves(arms: Arms, patterns: Sequence[str], steps: range) -> Curves:
@@ -128,9 +126,7 @@ def _curves(arms: Arms, patterns: Sequence[str], steps: range) -> Curves:
         return curves
     shared = set.intersection(*(set(points) for seeds in curves.values() for points in seeds.values()))
     return {
-        arm: {
-            seed: {step: points[step] for step in sorted(shared)} for seed, points in seeds.items() if shared
-        }
+        arm: {seed: {n: points[n] for n in sorted(shared)} for seed, points in seeds.items() if shared}
         for arm, seeds in curves.items()
     }
 
@@ -147,16 +143,9 @@ def _row(measure: Measure, curves: Curves) -> dict[str, Any]:
         if measure.heavy_tailed or measure.reduce is max:
             every = [value for points in curves[arm].values() for value in points.values()]
             cells[arm] |= {"median": median(every), "max": max(every)}
-    gaps: dict[str, Difference] = {
-        arm: difference(values[arm], values[baseline], len(others))
-        for arm in others
-        if values[arm] and values[baseline]
-    }
-    return {
-        "label": measure.label,
-        "arms": cells,
-        "differences": {arm: asdict(gap) for arm, gap in gaps.items()},
-    }
+    rivals = (arm for arm in others if values[arm] and values[baseline])
+    gaps = {arm: asdict(difference(values[arm], values[baseline], len(others))) for arm in rivals}
+    return {"label": measure.label, "arms": cells, "differences": gaps}
 
 
 def _primary(runs: list[Run], asked: str | None, rows: dict[str, Any], notes: list[str]) -> str:
@@ -178,10 +167,8 @@ def _bands(curves: Curves) -> dict[str, list[dict[str, float]]]:
     bands = {}
     for arm, seeds in curves.items():
         steps = sorted({step for points in seeds.values() for step in points})
-        columns = {step: [points[step] for points in seeds.values() if step in points] for step in steps}
-        bands[arm] = [
-            {"step": s, "mean": fmean(v), "low": min(v), "high": max(v)} for s, v in columns.items()
-        ]
+        by_step = ((step, [points[step] for points in seeds.values() if step in points]) for step in steps)
+        bands[arm] = [{"step": s, "mean": fmean(v), "low": min(v), "high": max(v)} for s, v in by_step]
     return bands
 
 

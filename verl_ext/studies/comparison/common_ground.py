@@ -14,16 +14,12 @@ def stopped_early(runs: Sequence[Run]) -> list[Run]:
 
     def finished(run: Run) -> bool:
         longest = max(other.last_step for other in runs if other.arm == run.arm)
-        return run.last_step >= (
-            run.settings.get("trainer.total_training_steps") or max(_NEARLY_ALL * longest, 1)
-        )
+        planned = run.settings.get("trainer.total_training_steps")
+        return run.last_step >= (planned or max(_NEARLY_ALL * longest, 1))
 
     complete = {run.arm for run in runs if finished(run)}
-    left_out = [
-        run
-        for run in runs
-        if not run.last_step or (not finished(run) and (run.arm in complete or len(complete) > 1))
-    ]
+    spare = [run for run in runs if not finished(run) and (run.arm in complete or len(complete) > 1)]
+    left_out = [run for run in runs if not run.last_step or run in spare]
     if len(left_out) == len(runs):
         raise UsageError("No run has a training step yet. Compare them once they have.")
     return left_out

@@ -110,15 +110,11 @@ def _stem(path: Path) -> str:
 def _name_arms(runs: list[Run]) -> None:
     """Runs with a config are one arm if it is the same but for the seed. Others go by their files' names."""
     groups: list[list[Run]] = []
-    for run in runs:
-        if run.arm:
-            continue
+    for run in (run for run in runs if not run.arm):
         if not run.settings:
             run.arm = _name_from_path(run.path)
-        elif alike := next(
-            (g for g in groups if not differing_keys([g[0].settings, run.settings], True)), None
-        ):
-            alike.append(run)
+        elif alike := [g for g in groups if not differing_keys([g[0].settings, run.settings], True)]:
+            alike[0].append(run)
         else:
             groups.append([run])
     experiments = [str(group[0].settings.get("trainer.experiment_name")) for group in groups]
@@ -133,6 +129,5 @@ def _name_arms(runs: list[Run]) -> None:
 
 def _name_from_path(path: Path) -> str:
     folder = path.resolve().parent
-    return (
-        _SEED_IN_NAME.sub("", _stem(path)) or (folder.parent if path.name == "metrics.jsonl" else folder).name
-    )
+    above = folder.parent if path.name == "metrics.jsonl" else folder
+    return _SEED_IN_NAME.sub("", _stem(path)) or above.name

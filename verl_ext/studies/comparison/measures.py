@@ -6,13 +6,15 @@ from statistics import fmean
 
 from verl_ext.runs.curves import ACCURACY, ENTROPY, GENERATION_KL, REWARD
 
+Reduction = Callable[[list[float]], float]
+
 
 @dataclass(frozen=True)
 class Measure:
     label: str
     patterns: Sequence[str]
     """Names of one metric, ours first and then stock verl's."""
-    reduce: Callable[[list[float]], float] = fmean
+    reduce: Reduction = fmean
     better: int = 0
     """1 if more is better, -1 if less is, and 0 if neither."""
     heavy_tailed: bool = False
@@ -26,10 +28,8 @@ def _last_10(values: list[float]) -> float:
     return fmean(values[-10:])
 
 
-def _mechanism(
-    name: str, reduce: Callable[[list[float]], float] = fmean, heavy: bool = False
-) -> dict[str, Measure]:
-    return {name: Measure(name, [f"actor/{name}"], reduce, heavy_tailed=heavy)}
+def _of_the_actor(*names: str, reduce: Reduction = fmean, heavy: bool = False) -> dict[str, Measure]:
+    return {name: Measure(name, [f"actor/{name}"], reduce, heavy_tailed=heavy) for name in names}
 
 
 MEASURES = {
@@ -46,13 +46,8 @@ MEASURES = {
         "average validation response length", ["val-aux/response_length/mean"]
     ),
     "final_entropy": Measure("final entropy", ENTROPY, _final),
-    **_mechanism("probs_ratio_max", max),
-    **_mechanism("probs_ratio_clamped_max", max),
-    **_mechanism("pg_clipfrac"),
-    **_mechanism("pg_clipfrac_lower"),
-    **_mechanism("grpo_would_clip_frac"),
-    **_mechanism("would_clip_and_low_prob_frac"),
-    **_mechanism("policy_kl_error", heavy=True),
-    **_mechanism("token_mult_prob_error", heavy=True),
-    **_mechanism("grad_norm", heavy=True),
+    **_of_the_actor("probs_ratio_max", "probs_ratio_clamped_max", reduce=max),
+    **_of_the_actor("pg_clipfrac", "pg_clipfrac_lower"),
+    **_of_the_actor("grpo_would_clip_frac", "would_clip_and_low_prob_frac"),
+    **_of_the_actor("policy_kl_error", "token_mult_prob_error", "grad_norm", heavy=True),
 }

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from verl_ext.errors import UsageError
+from verl_ext.errors import refusing_os_errors
 from verl_ext.studies.report.plots import save_plot, styles, svg_panels
 from verl_ext.studies.report.sections import sections
 from verl_ext.studies.report.text import as_json, markdown, print_report
@@ -23,17 +23,10 @@ def page(result: Mapping[str, Any]) -> str:
 
 
 def write_reports(result: Mapping[str, Any], folder: Path) -> list[Path]:
-    files = {
-        folder / f"report.{ending}": make
-        for ending, make in (("html", page), ("md", markdown), ("json", as_json))
-    }
-    try:
+    files = {folder / "report.html": page, folder / "report.md": markdown, folder / "report.json": as_json}
+    with refusing_os_errors(f"write the report to {folder}", "Choose another --out."):
         folder.mkdir(parents=True, exist_ok=True)
         for file, make in files.items():
             file.write_text(make(result), encoding="utf-8", errors="replace")
         save_plot(result, folder / "report.png")
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write the report to {folder}: {error.strerror}. Choose another --out."
-        ) from None
     return [*files, folder / "report.png"]

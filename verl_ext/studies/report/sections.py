@@ -19,12 +19,10 @@ class Section:
 
 
 def sections(result: Mapping[str, Any]) -> list[Section]:
-    made = [_differences(result), _verdict(result), _results(result), _accuracy(result), _health(result)]
-    return [
-        section
-        for section in (*made, Section("Notes", result["notes"]))
-        if section.paragraphs or section.rows
-    ]
+    verdicts = [verdict["text"] for verdict in result["verdicts"]] or ["One arm has no rival."]
+    made = [_differences(result), Section("Verdict", verdicts), _results(result), _accuracy(result)]
+    made += [_health(result), Section("Notes", result["notes"])]
+    return [section for section in made if section.paragraphs or section.rows]
 
 
 def _differences(result: Mapping[str, Any]) -> Section:
@@ -38,12 +36,6 @@ def _differences(result: Mapping[str, Any]) -> Section:
     if seeds := result["seeds_with_different_first_rollouts"]:
         paragraphs.append(f"The arms' first rollouts differ for seed {', '.join(map(str, seeds))}.")
     return Section("What differs", paragraphs, ["setting", *result["arms"]], rows)
-
-
-def _verdict(result: Mapping[str, Any]) -> Section:
-    return Section(
-        "Verdict", [verdict["text"] for verdict in result["verdicts"]] or ["One arm has no rival."]
-    )
 
 
 def _results(result: Mapping[str, Any]) -> Section:
@@ -65,9 +57,8 @@ def _results(result: Mapping[str, Any]) -> Section:
 
 
 def _accuracy(result: Mapping[str, Any]) -> Section:
-    bands = {
-        arm: {p["step"]: p for p in points} for arm, points in result["curves"]["validation accuracy"].items()
-    }
+    curves = result["curves"]["validation accuracy"]
+    bands = {arm: {point["step"]: point for point in points} for arm, points in curves.items()}
 
     def cell(point: Mapping[str, float] | None) -> str:
         if point is None:
@@ -88,9 +79,8 @@ def _health(result: Mapping[str, Any]) -> Section:
     for (arm, kind), found in groups.items():
         steps = [f"{f['step']}" + ("" if f["seed"] is None else f" (seed {f['seed']})") for f in found]
         rows.append([arm, kind, ", ".join(steps), found[0]["detail"]])
-    return Section(
-        "Health", [] if rows else ["No findings."], ["arm", "finding", "from step", "in the first"], rows
-    )
+    header = ["arm", "finding", "from step", "in the first"]
+    return Section("Health", [] if rows else ["No findings."], header, rows)
 
 
 def _setting(value: Any) -> str:

@@ -36,9 +36,8 @@ def markdown(result: Mapping[str, Any]) -> str:
         blocks += [f"### {section.title}", *map(_escaped, section.paragraphs)]
         if section.rows:
             header, *rows = (list(map(_escaped, row)) for row in (section.header, *section.rows))
-            blocks.append(
-                "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-            )
+            table = (header, ["---"] * len(header), *rows)
+            blocks.append("\n".join(f"| {' | '.join(row)} |" for row in table))
     return "\n\n".join(blocks) + "\n"
 
 

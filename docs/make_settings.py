@@ -1,0 +1,53 @@
+"""Write docs/settings.md from the dataclasses in verl_ext/configs/settings.py."""
+
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+from pydantic import ConfigDict, TypeAdapter, with_config
+
+from verl_ext.common.overrides import literal
+from verl_ext.configs import settings
+from verl_ext.configs.catalog import CONFIG_DIR, group_settings
+
+PAGE = Path(__file__).with_name("settings.md")
+OPENING = """\
+# Settings
+
+The keys that verl_ext adds to verl's config. Give one as an override, such as `verl_ext.reward.processes=8`.
+All of them may change between the starts of a run. An objective's own settings are on
+[its page](objectives.md), and the variables under [Launchers](launchers.md#variables).
+
+`python docs/make_settings.py` writes this page from `verl_ext/configs/settings.py`.
+
+| key | default | meaning |
+| --- | --- | --- |
+"""
+
+
+def page() -> str:
+    return OPENING + "".join(_rows(settings.Settings, "verl_ext"))
+
+
+def _rows(section: type, prefix: str) -> list[str]:
+    schema = TypeAdapter(with_config(ConfigDict(use_attribute_docstrings=True))(section)).json_schema()
+    rows = []
+    for field in fields(section):
+        key = f"{prefix}.{field.name}"
+        if is_dataclass(field.default):
+            rows += _rows(type(field.default), key)
+        else:
+            meaning = schema["properties"][field.name]["description"]
+            rows.append(f"| `{key}` | {_defaults(key, field.default)} | {meaning} |\n")
+    return rows
+
+
+def _defaults(key: str, default: object) -> str:
+    shown = [] if default is None else [f"`{default if isinstance(default, str) else literal(default)}`"]
+    for file in sorted(CONFIG_DIR.glob("*/*.yaml")):
+        if key in (group := group_settings(file.parent.name, file.stem)):
+            shown.append(f"`{literal(group[key])}` with `{file.parent.name}={file.stem}`")
+    return "; ".join(shown) or "none"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,35 @@
+import re
+import runpy
+
+import pytest
+
+from support.smoke import REPO
+
+PAGES = [
+    *REPO.glob("*.md"),
+    *(page for name in ("docs", "examples", "recipe") for page in (REPO / name).rglob("*.md")),
+]
+
+
+def test_the_reference_of_settings_is_what_the_dataclass_gives():
+    maker = runpy.run_path(str(REPO / "docs" / "make_settings.py"))
+    assert maker["PAGE"].read_text(encoding="utf-8") == maker["page"](), "Run python docs/make_settings.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(REPO)))
+def test_each_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = (
+            re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if anchor else [""]
+        )
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_each_path_on_the_architecture_page_exists():
+    paths = re.findall(r"`(\w+/[\w/.]*)`", (REPO / "docs" / "architecture.md").read_text(encoding="utf-8"))
+    assert len(paths) > 30
+    assert [
+        path for path in paths if not (REPO / path).exists() and not (REPO / "verl_ext" / path).exists()
+    ] == []
