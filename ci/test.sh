@@ -22,9 +22,9 @@ lint() {
     mypy
 }
 
-# Two processes of one thread each keep two cores busy.
+# A launch waits for a fifth of its time, so it takes three processes of one thread to keep two cores busy.
 export OMP_NUM_THREADS=1
 lint &
 bash ci/megatron.sh
 wait $!
-pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/megatron --durations 10 "$@"
+pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore tests/megatron --durations 10 "$@"

@@ -119,7 +119,7 @@ def test_the_terminal_shows_plan_progress_and_result_and_no_chatter(run):
         "after",
     ):
         assert text in run.output
-    assert len(run.output.splitlines()) < 34
+    assert len(run.output.splitlines()) < 32 + STEPS
     assert "pid=" in (run.folder / "train.log").read_text()
 
 

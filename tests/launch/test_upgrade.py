@@ -11,7 +11,7 @@ from verl_ext.errors import UsageError
 from verl_ext.integration.config import compose
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.runs.folder import SAVED
-from verl_ext.runs.settings import differing_keys
+from verl_ext.runs.settings import differing_keys, settings_of_run
 
 LR = f"{ACTOR}.optim.lr"
 NEW_KEY = (
@@ -53,7 +53,9 @@ def test_an_added_key_is_ours_unless_the_user_changes_it(release):
         check("seed=3", "algorithm.novelty=2")
     after = check("seed=3", "algorithm.novelty=1")
     assert (after.config.algorithm.novelty, after.config.algorithm.follower, after.warnings) == (1, 3, [])
-    assert "algorithm.novelty" not in differing_keys([before.settings, after.settings], training_only=True)
+    assert "algorithm.novelty" not in differing_keys(
+        [settings_of_run(plan.record) for plan in (before, after)], training_only=True
+    )
 
 
 def test_a_run_keeps_the_default_that_it_began_with_through_every_later_start(release):

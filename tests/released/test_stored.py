@@ -1,5 +1,6 @@
 """The second promise: what a user stored with a release opens whole."""
 
+import io
 import json
 import shlex
 import sys
@@ -22,6 +23,9 @@ from support.weights import final_weights, flat
 from verl_ext.cli import app
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.compose import compose_stock
+from verl_ext.launch.display.terminal import plain_console
+from verl_ext.studies import planning
+from verl_ext.studies.conduct import Options, conduct_study
 
 
 def verl_ext(*arguments):
@@ -85,19 +89,12 @@ def test_prepared_data_is_read_whole_and_its_source_gives_the_same_rows(home):
             assert pq.read_table(f"again/{split}.parquet").equals(pq.read_table(f"prepared/{split}.parquet"))
 
 
-def test_a_study_finds_its_runs_finished_and_gives_the_same_report(home):
-    command = [
-        sys.executable,
-        "-m",
-        "verl_ext",
-        "study",
-        "study.yaml",
-        "--out",
-        "study",
-        "--record",
-        "records",
-    ]
-    assert "4 of 4 finished" in run_command(command, home / "study", None).ok().output
+def test_a_study_finds_its_runs_finished_and_gives_the_same_report(home, monkeypatch):
+    # It sets variables for Ray, which would outlive the test.
+    monkeypatch.setattr(planning, "prepare_environment", lambda launch: None)
+    options, shown = Options(scale="cpu", out=home / "study", record=home / "records"), io.StringIO()
+    conduct_study(home / "study.yaml", options, plain_console(shown))
+    assert "4 of 4 finished" in shown.getvalue()
     stored = json.loads((home / "report.json").read_text())
     for text in (
         (home / "study" / "report.json").read_text(),

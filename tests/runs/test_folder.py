@@ -6,7 +6,7 @@ import pytest
 from verl_ext.errors import UsageError
 from verl_ext.runs import resume
 from verl_ext.runs.folder import SAVED, RunFolder
-from verl_ext.runs.settings import origin, settings_of_run
+from verl_ext.runs.settings import settings_of_run
 
 
 def config(path, **changes):
@@ -15,7 +15,7 @@ def config(path, **changes):
 
 
 def check_resumable(folder, config):
-    resume.check_resumable(folder, settings_of_run(origin([], {}, {}) | config), named=())
+    resume.check_resumable(folder, settings_of_run(config), resume.Origin([], [], ()))
 
 
 @pytest.fixture

@@ -110,5 +110,5 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
     broken.clear()
     assert "coincide on average training reward, in all 2 paired seeds" in run(file, seeds=2)
     assert begun == ["grpo, seed 0", "cispo [é], seed 0", "grpo, seed 0", "grpo, seed 1", "cispo [é], seed 1"]
-    with pytest.raises(UsageError, match=r"optim\.lr: 0\.002 there, 0\.1 now"):
+    with pytest.raises(UsageError, match=r"optim\.lr: 0\.004 there, 0\.1 now"):
         run(file, overrides=[f"{ACTOR}.optim.lr=0.1"])

@@ -17,8 +17,8 @@ from verl_ext.launch.machine import fit_to_machine
 from verl_ext.launch.processes.ray_setup import place
 from verl_ext.launch.user_data import UserData, read_user_data
 from verl_ext.launch.variables import Launch
-from verl_ext.runs.resume import check_resumable, earlier_defaults
-from verl_ext.runs.settings import origin, settings_of_run
+from verl_ext.runs.resume import Origin, check_resumable, earlier_defaults
+from verl_ext.runs.settings import settings_of_run
 
 
 @dataclass(frozen=True)
@@ -36,15 +36,19 @@ class Plan:
         return self.config.trainer.total_training_steps
 
     @cached_property
-    def record(self) -> dict[str, Any]:
-        """What the run folder keeps: the config, and where it differs from this release's defaults."""
-        groups = group_choices([f"algorithm={self.launch.algorithm}", *self.launch.overrides])
-        defaults, config = compose_config(self.launch.algorithm, groups, fastest_dtype()), plain(self.config)
-        return origin(groups, settings_of_run(plain(defaults)) | self.kept, settings_of_run(config)) | config
+    def settings(self) -> dict[str, Any]:
+        return settings_of_run(plain(self.config))
 
     @cached_property
-    def settings(self) -> dict[str, Any]:
-        return settings_of_run(self.record)
+    def origin(self) -> Origin:
+        groups = group_choices([f"algorithm={self.launch.algorithm}", *self.launch.overrides])
+        defaults = settings_of_run(plain(compose_config(self.launch.algorithm, groups, fastest_dtype())))
+        return Origin.of(self.settings, defaults | self.kept, groups, self.launch.named)
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What the run folder keeps."""
+        return self.origin.section() | plain(self.config)
 
 
 def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
@@ -55,7 +59,8 @@ def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
     OmegaConf.set_readonly(config, True)
     folder, kept = run_folder(config), {}
     if resuming and (saved := folder.read_config()) and any(folder.read_metrics()):
-        kept = earlier_defaults(settings_of_run(saved), Plan(launch, config).settings, launch.named)
+        today = Plan(launch, config)
+        kept = earlier_defaults(settings_of_run(saved), today.settings, today.origin)
         config = with_values(config, kept)
 
     warnings = [*check_config(config, launch.named), *check_machine(config, launch, dry_run), *slower]
@@ -65,5 +70,5 @@ def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
     plan = Plan(launch, with_values(config, data.settings), data, kept, warnings)
     warnings += check_reward(plan.config, data)
     if resuming and (folder.path.exists() or folder.checkpoints.exists()):
-        check_resumable(folder, plan.settings, launch.named)
+        check_resumable(folder, plan.settings, plan.origin)
     return plan

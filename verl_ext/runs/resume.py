@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from verl_ext.errors import UsageError
@@ -13,8 +14,34 @@ _SHOWN = 8
 Flat = Mapping[str, Any]
 
 
-def check_resumable(folder: RunFolder, now: Flat, named: Collection[str]) -> None:
-    """`named` has the keys of the overrides."""
+@dataclass(frozen=True)
+class Origin:
+    """Which settings of a start are the user's doing."""
+
+    groups: list[str]
+    chosen: list[str]
+    """The keys that differ from this release's defaults for those config groups."""
+    named: Collection[str]
+    """The keys of the overrides."""
+
+    @classmethod
+    def of(cls, settings: Flat, defaults: Flat, groups: list[str], named: Collection[str]) -> "Origin":
+        chosen = (key for key in {*defaults, *settings} if defaults.get(key) != settings.get(key))
+        return cls(groups, sorted(chosen), named)
+
+    def section(self) -> dict[str, Any]:
+        return {"origin": {"groups": self.groups, "chosen": self.chosen}}
+
+    def is_by_a_release(self, key: str, before: Flat) -> bool:
+        """For a key that differs from the earlier start's."""
+        named = any(f"{key}.".startswith(f"{name}.") for name in self.named)
+        if key not in before:
+            return not (named and key in self.chosen)
+        # Otherwise only a value that was the default then, and is the default now.
+        return before.get(GROUPS) == self.groups and not named and key not in (*before[CHOSEN], *self.chosen)
+
+
+def check_resumable(folder: RunFolder, now: Flat, origin: Origin) -> None:
     saved = folder.read_config()
     metrics = folder.read_metrics()
     if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
@@ -45,11 +72,11 @@ def check_resumable(folder: RunFolder, now: Flat, named: Collection[str]) -> Non
             f"{folder.path} holds {max(metrics)} steps, and {folder.checkpoints} has no checkpoint of them. "
             "Starting again would overwrite its metrics. Put the checkpoint back, or set another RUN_DIR."
         )
-    check_same_run(folder, before, now, named)
+    check_same_run(folder, before, now, origin)
 
 
-def check_same_run(folder: RunFolder, before: Flat, now: Flat, named: Collection[str]) -> None:
-    changed = [key for key in _changed(before, now) if not _by_a_release(key, before, now, named)]
+def check_same_run(folder: RunFolder, before: Flat, now: Flat, origin: Origin) -> None:
+    changed = [key for key in _changed(before, now) if not origin.is_by_a_release(key, before)]
     if changed:
         lines = [f"{folder.path} holds a run with other settings. Set another RUN_DIR, or restore:"]
         lines += [f"  {key}: {before.get(key)} there, {now.get(key)} now" for key in changed[:_SHOWN]]
@@ -57,21 +84,12 @@ def check_same_run(folder: RunFolder, before: Flat, now: Flat, named: Collection
         raise UsageError("\n".join(lines))
 
 
-def earlier_defaults(before: Flat, now: Flat, named: Collection[str]) -> dict[str, Any]:
+def earlier_defaults(before: Flat, now: Flat, origin: Origin) -> dict[str, Any]:
     """The defaults that a run began with, where a release has changed them since."""
     keys = (key for key in _changed(before, now) if key in before and key in now)
-    return {key: before[key] for key in keys if _by_a_release(key, before, now, named)}
+    return {key: before[key] for key in keys if origin.is_by_a_release(key, before)}
 
 
 def _changed(before: Flat, now: Flat) -> list[str]:
     keys = {**before, **now}
     return [key for key in keys if before.get(key) != now.get(key) and not FREE_TO_CHANGE.search(key)]
-
-
-def _by_a_release(key: str, before: Flat, now: Flat, named: Collection[str]) -> bool:
-    is_named = any(f"{key}.".startswith(f"{name}.") for name in named)
-    if key not in before:
-        return not (is_named and key in now[CHOSEN])
-    # Otherwise only a value that was the default then, and is the default now.
-    same_groups = before.get(GROUPS) == now[GROUPS]
-    return same_groups and not is_named and key not in before[CHOSEN] and key not in now[CHOSEN]

@@ -58,11 +58,6 @@ def settings_of_run(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: current_path(value) if isinstance(value, str) else value for key, value in flat.items()}
 
 
-def origin(groups: list[str], defaults: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = sorted(key for key in {*defaults, *settings} if defaults.get(key) != settings.get(key))
-    return {"origin": {"groups": groups, "chosen": chosen}}
-
-
 def added_by_a_release(key: str, runs: Sequence[Mapping[str, Any]]) -> bool:
     """Whether some runs are from before the key, and the others have its default."""
     having = [settings for settings in runs if key in settings]

@@ -85,7 +85,7 @@ def finished_folder(job: Job, arms: Arms) -> RunFolder | None:
         if saved is not None and step:
             before = settings_of_run(saved)
             theirs = {key: before.get(key) for key in before | arm.settings if _NOT_IN_THE_PLAN.search(key)}
-            check_same_run(folder, before, arm.settings | theirs | {"seed": job.seed}, arm.launch.named)
+            check_same_run(folder, before, arm.settings | theirs | {"seed": job.seed}, arm.origin)
             if step >= arm.steps:
                 return folder
     return None
