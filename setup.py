@@ -14,6 +14,8 @@ REQUIRED = [
     "orjson",
     "pyzmq",
     "uvicorn",
+    # tensordict needs this through pyvers. If pip 23 learns it only there, it backtracks for over 10 minutes.
+    "packaging<26",
     # Our own.
     "charset-normalizer",
     "filelock",
