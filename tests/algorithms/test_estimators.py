@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.losses import GOLDEN, estimate
+from verl_ext.algorithms.estimators.group import group_advantages
 
 
 @pytest.mark.parametrize("case", GOLDEN["advantages"])
@@ -55,3 +56,8 @@ def test_agrees_with_exact_arithmetic_for_groups_of_any_size_and_order(rows, lea
     assert estimate(*zip(*rows, strict=True), leave_one_out=leave_one_out) == pytest.approx(
         expected, abs=1e-5
     )
+
+
+def test_called_directly_it_divides_by_the_whole_groups_deviation():
+    advantages = group_advantages(torch.tensor([0, 1, 2, torch.inf]), torch.zeros(4, dtype=torch.long))
+    assert advantages.tolist() == pytest.approx([-1, 0, 1, 0], abs=1e-5)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support.losses import call, golden_inputs, row_inputs
+from verl_ext.algorithms.objectives import OBJECTIVES
 from verl_ext.algorithms.window import AGGREGATIONS
 from verl_ext.errors import UsageError
 
@@ -44,3 +45,8 @@ def test_a_users_hook_is_a_constant_weight(tmp_path):
     for function, message in (("scalar", "one weight per token"), ("absent", "has no function 'absent'")):
         with pytest.raises(UsageError, match=message):
             call("reinforce", inputs, policy_loss={"weight_hook": f"{file}:{function}"})
+
+
+@pytest.mark.parametrize(("hook", "reads"), [(None, False), ("sampler", False), ("old", True), ("a:b", True)])
+def test_which_hooks_read_the_old_policy(hook, reads):
+    assert OBJECTIVES["reinforce"].needs_old_policy({"weight_hook": hook}) == reads

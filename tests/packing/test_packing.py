@@ -1,5 +1,7 @@
 """The packed forward pass against plain `transformers`, for each model type that the savings allow."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -96,3 +98,30 @@ def test_micro_batches_hold_every_row_within_the_budget(rows, budget):
     assert sorted(row for batch in batches for row in batch) == list(range(len(rows)))
     for batch in batches:
         assert sum({prompts[row] for row in batch}) + sum(responses[row] for row in batch) <= budget
+
+
+def test_trained_rows_are_dealt_first_and_longest_first_back_and_forth():
+    assert deal_windows([5, 9, 7, 1, 3, 8], [1, 0, 1, 1, 1, 0], 6, 2) == [[1, 2, 3], [0, 4, 5]]
+
+
+@pytest.mark.parametrize(("budget", "batches"), [(7, [[0, 2], [3], [1]]), (14, [[0, 2, 3, 1]])])
+def test_a_micro_batch_is_filled_to_the_budget_and_pays_for_a_prompt_once(budget, batches):
+    assert split_by_tokens("abaa", [3] * 4, [2] * 4, budget) == batches
+
+
+@pytest.mark.parametrize(("share", "tokens"), [(True, 9 + 7), (False, 13 + 7)])
+def test_a_shared_prompt_and_all_but_a_responses_last_token_pass_once(share, tokens):
+    sides = ([torch.tensor(side) for side in sides] for sides in zip(*ROWS, strict=True))
+    assert Packing(*sides, share, "cpu").input_ids.shape == (1, tokens)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "calls"), [((128, 1), 1), ((129, 1), 2), ((200, 100), 1), ((201, 100), 2)]
+)
+def test_padding_at_most_doubles_a_long_span(monkeypatch, lengths, calls):
+    attention = Mock(wraps=torch.nn.functional.scaled_dot_product_attention)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attention)
+    packing = Packing([torch.arange(length) for length in lengths], [torch.arange(1)] * 2, True, "cpu")
+    states = torch.ones(1, 1, sum(lengths), 2, dtype=torch.bfloat16)
+    torch.testing.assert_close(packing.attend(states, states, states, 1), states.transpose(1, 2))
+    assert attention.call_count == calls

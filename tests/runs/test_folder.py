@@ -1,4 +1,5 @@
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ def test_more_steps_may_be_asked_for_but_other_settings_are_named(folder):
 
 
 def test_a_run_whose_checkpoints_are_gone_is_not_started_again(folder):
-    with pytest.raises(UsageError, match="would overwrite its metrics"):
+    with pytest.raises(UsageError, match=r"holds 3 steps.*would overwrite its metrics"):
         check_resumable(RunFolder(folder.path, folder.path / "elsewhere"), config(folder.path))
 
 
@@ -107,3 +108,23 @@ def test_a_folder_that_is_not_ours_is_left_alone(tmp_path, file, content, messag
     (tmp_path / file).write_text(content)
     with pytest.raises(UsageError, match=message):
         check_resumable(RunFolder(tmp_path), config(tmp_path))
+
+
+@pytest.mark.parametrize(("last", "total", "refused"), [(0, 0, False), (1, 2, False), (1, 1, True)])
+def test_a_run_that_never_saved_starts_again_unless_it_has_ended(tmp_path, last, total, refused):
+    folder, settings = RunFolder(tmp_path), config(tmp_path)
+    settings["trainer"]["total_training_steps"] = total
+    folder.write_config(settings, {})
+    folder.append_metrics(last, {})
+    with pytest.raises(UsageError, match="would overwrite its metrics") if refused else nullcontext():
+        check_resumable(folder, settings)
+
+
+@pytest.mark.parametrize(("steps", "refused"), [((), False), ((0,), False), ((0, 1), True)])
+def test_settings_may_change_until_a_step_is_trained(tmp_path, steps, refused):
+    folder = RunFolder(tmp_path)
+    folder.write_config(config(tmp_path), {})
+    for step in steps:
+        folder.append_metrics(step, {})
+    with pytest.raises(UsageError, match="other settings") if refused else nullcontext():
+        check_resumable(folder, config(tmp_path, seed=1))

@@ -109,3 +109,47 @@ def test_a_split_window_without_a_length_constant_is_refused_not_guessed():
 def test_inputs_of_different_shapes_are_refused():
     with pytest.raises(ValueError, match="mask's shape"):
         call("cispo", row_inputs([[0.1, 0.2]], [1.0]) | {"advantages": torch.ones(1)})
+
+
+@pytest.mark.parametrize(
+    ("name", "log_ratios", "advantage", "loss"),
+    [
+        ("ppo_clip", [500.0], -1.0, exp(20)),
+        ("geo_mean", [500.0], -1.0, exp(20)),
+        ("geo_mean", [-500.0], 1.0, -exp(-20)),
+        ("gspo", [500.0], -1.0, exp(10)),
+    ],
+)
+def test_an_extreme_log_ratio_is_held_to_verls_limit(name, log_ratios, advantage, loss):
+    assert call(name, row_inputs([log_ratios], [advantage]))[0] == pytest.approx(loss, rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("log_ratios", "z"), [([30.0, -19.5], 0.5), ([-30.0, 19.5], -0.5), ([-15.0, -15.0], log(1e-8))]
+)
+def test_vespo_limits_each_log_ratio_and_then_their_sum(log_ratios, z):
+    gradient = call("vespo", row_inputs([log_ratios], [1.0]), "token-sum")[1]
+    assert gradient.tolist() == [pytest.approx([-exp(3 + 2 * z - 3 * exp(z))] * 2, rel=1e-4, abs=0)]
+
+
+@pytest.mark.parametrize("name", OURS)
+def test_a_row_without_an_advantage_has_no_gradient_and_each_objective_declares_it(name):
+    assert_result(call(name, row_inputs([[2.0, -2.0]], [0.0])), 0.0, [[0.0, 0.0]])
+    assert OBJECTIVES[name].zero_without_advantage
+
+
+@pytest.mark.parametrize("name", ["geo_mean", "ppo_clip", "dual_clip", "gspo"])
+def test_a_token_without_an_advantage_is_not_counted_as_clipped(name):
+    metrics = call(name, row_inputs([[2.0], [-2.0]], [0.0, 0.0]))[2]
+    assert (metrics["pg_clipfrac"], metrics["pg_clipfrac_lower"]) == (0, 0)
+
+
+def test_geo_mean_leaves_the_ratio_of_a_token_without_an_advantage_out():
+    inputs = row_inputs([[0.2, 0.3]], [0.0]) | {"advantages": torch.tensor([[1.0, 0.0]])}
+    assert_result(call("geo_mean", inputs, clip_ratio_high=0.4), -exp(0.1) / 2, [[-exp(0.1) / 4, 0.0]])
+
+
+def test_a_ratio_on_the_cap_keeps_its_gradient():
+    inputs = row_inputs([[1.0]], [-1.0])
+    cap = torch.tensor(1.0).exp().item()
+    assert_result(call("dual_clip", inputs, clip_ratio_c=cap), cap, [[cap]])

@@ -54,3 +54,16 @@ def test_one_of_our_names_cannot_be_taken():
     with pytest.raises(UsageError, match="Choose another name"):
         objective("cispo")(lambda tokens: tokens.log_prob)
     assert OBJECTIVES["cispo"].formula.__module__ == "verl_ext.algorithms.objectives.cispo"
+
+
+def test_the_decorator_needs_a_name_and_a_known_aggregation():
+    with pytest.raises(UsageError, match="needs a name"):
+        objective(lambda tokens: tokens.log_prob)
+    with pytest.raises(UsageError, match="aggregation"):
+        objective("mine", aggregation="mean")
+
+
+def test_undeclared_a_formula_reads_the_old_policy_and_may_learn_without_an_advantage():
+    objective("plain")(lambda tokens: tokens.log_prob)
+    assert OBJECTIVES["plain"].needs_old_policy({})
+    assert not OBJECTIVES["plain"].zero_without_advantage
