@@ -1,12 +1,16 @@
 import asyncio
-from contextlib import closing
+import math
+import time
+from contextlib import closing, suppress
 
+import psutil
 import pytest
 
+from support.live import is_alive
 from verl_ext.rewards.guard import ERROR_KEY, Guard
 
 REWARDS = """
-import asyncio, os, re, sys
+import asyncio, numpy, os, re, subprocess, sys, time
 
 def run(solution_str, **_):
     return eval(solution_str)
@@ -14,6 +18,14 @@ def run(solution_str, **_):
 async def wait(solution_str, **_):
     await asyncio.sleep(float(solution_str))
     return 1
+
+async def throw(solution_str, **_):
+    raise eval(solution_str)
+
+def spawn(solution_str, **_):
+    with open(solution_str, "w") as file:
+        file.write(str(subprocess.Popen(["sleep", "100"]).pid))
+    time.sleep(100)
 """
 
 
@@ -47,6 +59,40 @@ def test_a_failure_is_marked_and_the_next_call_works(guard, expression, cause):
             "score": 1,
             "pred": "x",
         }
+
+
+@pytest.mark.parametrize(
+    ("extra", "kept"),
+    [
+        ("'parts': {'a': 1, 'b': {'c': 0.5}}", {"parts/a": 1, "parts/b/c": 0.5}),
+        ("'reward': 3, 'output': 'x'", {"own_reward": 3, "own_output": "x"}),
+        ("'n': numpy.float32(2), 7: numpy.ones(2)", {"n": 2, "7": [1, 1]}),
+        ("'kind': int, 'text': chr(0xD800)", {"kind": "<class 'int'>", "text": "?"}),
+    ],
+)
+def test_whatever_comes_beside_the_score_is_flat_and_plain(guard, extra, kept):
+    with guard("run") as running:
+        assert asyncio.run(running.score(solution_str=f"{{'score': 1, {extra}}}")) == {"score": 1} | kept
+
+
+def test_a_failure_has_the_metric_that_groups_are_filtered_by(guard):
+    with guard("run") as running:
+        assert math.isnan(asyncio.run(running.score("length", solution_str="1 / 0"))["length"])
+
+
+@pytest.mark.parametrize("error", ["SystemExit", "KeyboardInterrupt", "asyncio.CancelledError"])
+def test_nothing_that_a_coroutine_raises_reaches_the_loop(guard, error):
+    with guard("throw") as running:
+        assert error.rpartition(".")[2] in asyncio.run(running.score(solution_str=error))[ERROR_KEY]
+
+
+def test_what_a_reward_started_ends_with_it(guard, tmp_path):
+    with guard("spawn") as running:
+        assert "took more than" in asyncio.run(running.score(solution_str=str(tmp_path / "id")))[ERROR_KEY]
+    with suppress(psutil.NoSuchProcess):
+        child, deadline = psutil.Process(int((tmp_path / "id").read_text())), time.monotonic() + 10
+        while is_alive(child):
+            assert time.monotonic() < deadline
 
 
 def test_a_coroutine_has_the_same_time_limit(guard):

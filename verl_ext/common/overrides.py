@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -21,6 +21,14 @@ def flatten(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def by_key(overrides: Iterable[str]) -> dict[str, str]:
     """Each overridden key, with the last value given for it."""
     return {key.lstrip("+~"): value for key, _, value in (override.partition("=") for override in overrides)}
+
+
+def within(key: str, *sections: str) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)
+
+
+def first_of(keys: Sequence[str]) -> str:
+    return ", ".join(keys[:3]) + f" and {len(keys) - 3} more" * (len(keys) > 3)
 
 
 def literal(value: object) -> str:

@@ -7,7 +7,11 @@ def count(number: int, noun: str) -> str:
 
 def printable(text: str) -> str:
     """Model output and users' files may hold control characters, which a terminal would obey."""
-    return "".join(char if char.isprintable() else " " for char in text)
+    return "".join(char if char.isprintable() else " " for char in text.replace("\x1b", "\\x1b"))
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def one_line(text: str, limit: int = 300) -> str:

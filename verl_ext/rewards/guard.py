@@ -9,7 +9,8 @@ from typing import Any, TypedDict
 
 from verl_ext.common.user_code import load_function
 from verl_ext.rewards.graders import QUICK
-from verl_ext.rewards.process import RewardHung, RewardProcess, checked, describe_error
+from verl_ext.rewards.process import RewardHung, RewardProcess, describe_error
+from verl_ext.rewards.result import RewardFailed, checked
 
 ERROR_KEY = "reward_error"
 # After this many hangs with no answer between them, only one call in this many gets the whole time.
@@ -32,7 +33,7 @@ class Guard:
         self._threads = ThreadPoolExecutor(processes)
         self._hangs = 0
 
-    async def score(self, **arguments: Any) -> Any:
+    async def score(self, verl_ext_filtered_by: str = "acc", **arguments: Any) -> Any:
         try:
             if self._function in QUICK:
                 return self._function(**arguments)
@@ -40,8 +41,9 @@ class Guard:
                 return await self._await(arguments)
             return await asyncio.wrap_future(self._threads.submit(self._call_apart, arguments))
         except (Exception, SystemExit) as error:
-            # Group filtering would silently drop a group whose failures all had one `acc`.
-            return {"score": 0.0, "acc": math.nan, ERROR_KEY: describe_error(error)}
+            # Group filtering stops at a row without its metric, and drops a group whose rows all have one.
+            unknown = dict.fromkeys({"acc", verl_ext_filtered_by} - {"reward"}, math.nan)
+            return unknown | {"score": 0.0, ERROR_KEY: describe_error(error)}
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -50,10 +52,20 @@ class Guard:
 
     async def _await(self, arguments: dict[str, Any]) -> Any:
         """In verl's own loop, where thousands of calls to a judge can wait side by side."""
-        try:
-            return checked(await asyncio.wait_for(self._function(**arguments), self._seconds))
-        except asyncio.TimeoutError:
-            raise RewardHung(self._seconds) from None
+
+        async def call() -> Any:
+            try:
+                return checked(await self._function(**arguments))
+            except BaseException as error:
+                # SystemExit would end the loop, and CancelledError the row's whole group.
+                return RewardFailed(describe_error(error))
+
+        # Not wait_for, which waits for a function that ignores being cancelled.
+        await asyncio.wait([task := asyncio.ensure_future(call())], timeout=self._seconds)
+        result = RewardHung(self._seconds) if task.cancel() else task.result()
+        if isinstance(result, RewardFailed):
+            raise result
+        return result
 
     def _call_apart(self, arguments: dict[str, Any]) -> Any:
         try:

@@ -3,8 +3,8 @@
 import asyncio
 import faulthandler
 import inspect
-import math
 import os
+import signal
 import sys
 import time
 import traceback
@@ -17,34 +17,16 @@ from typing import Any
 from verl_ext.common.user_code import load_function
 from verl_ext.common.wording import one_line
 from verl_ext.errors import UsageError
+from verl_ext.rewards.result import RewardFailed, checked
 
 # Its imports may be slow, and may load a model.
 _LOADING_SECONDS = 300
 _GRACE_SECONDS = 2
-_FLOAT32_LIMIT = 3e38
-
-
-class RewardFailed(Exception):
-    pass
 
 
 class RewardHung(RewardFailed):
     def __init__(self, seconds: float) -> None:
         super().__init__(f"it took more than {seconds:g} s (verl_ext.reward.timeout_seconds)")
-
-
-def checked(result: Any) -> Any:
-    """The result in verl's form, if it is one: a finite number, or a dict with one under "score"."""
-    score = result.get("score") if isinstance(result, dict) else result
-    try:
-        number = math.nan if isinstance(score, str | bytes) else float(score)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not abs(number) < _FLOAT32_LIMIT:
-        raise RewardFailed(
-            f'it returned {one_line(repr(result), 80)}, not a finite number or {{"score": one}}'
-        )
-    return {**result, "score": number} if isinstance(result, dict) else number
 
 
 def describe_error(error: BaseException) -> str:
@@ -62,7 +44,10 @@ class RewardProcess:
         command = [sys.executable, "-m", __name__, str(theirs.fileno())]
         env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONUNBUFFERED": "1"}
         with theirs:
-            self._process = Popen(command, pass_fds=[theirs.fileno()], stdin=DEVNULL, env=env)
+            # A group of its own, so that what the function starts can be ended with it.
+            self._process = Popen(
+                command, pass_fds=[theirs.fileno()], stdin=DEVNULL, env=env, start_new_session=True
+            )
         self.call(function, _LOADING_SECONDS)
 
     @property
@@ -87,7 +72,9 @@ class RewardProcess:
 
     def close(self) -> int:
         self._pipe.close()
-        self._process.kill()
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
         return self._process.wait()
 
 
@@ -104,7 +91,7 @@ def _serve(pipe: Connection) -> None:
         try:
             result = function(**arguments)
             pipe.send((checked(asyncio.run(result) if inspect.iscoroutine(result) else result), None))
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             pipe.send((None, describe_error(error)))
         faulthandler.cancel_dump_traceback_later()
 
@@ -112,3 +99,4 @@ def _serve(pipe: Connection) -> None:
 if __name__ == "__main__":
     with suppress(EOFError):
         _serve(Connection(int(sys.argv[1])))
+    os.killpg(os.getpid(), signal.SIGKILL)
