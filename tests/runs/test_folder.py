@@ -1,5 +1,6 @@
 import json
 from contextlib import nullcontext
+from zipfile import ZipFile
 
 import numpy as np
 import pytest
@@ -29,6 +30,7 @@ def folder(tmp_path):
         folder.append_metrics(step, {"reward": np.float32(step)} | ({SAVED: 1.0} if step in (1, 2) else {}))
     for step in (1, 2, 4):
         folder.checkpoint(step).mkdir(parents=True)
+        ZipFile(folder.checkpoint(step) / "data.pt", "w").close()
     with folder.metrics_file.open("a") as file:
         file.write('{"step": 4, "da')
     return folder

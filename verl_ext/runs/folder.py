@@ -14,11 +14,13 @@ from filelock import FileLock, Timeout
 from verl_ext.common.files import replacing
 from verl_ext.common.wording import printable
 from verl_ext.errors import UsageError, refusing_os_errors
-from verl_ext.runs.log import Metrics, log_line, read_log
+from verl_ext.runs.checkpoint import SEAL
+from verl_ext.runs.log import BadRecord, Metrics, log_line, read_log
 
 FORMAT_VERSION = 1
 # verl logs this in the steps that saved a checkpoint, after the save has ended.
 SAVED = "timing_s/save_checkpoint"
+PROMPT_ORDER = "data.pt"
 
 
 class RunFolder:
@@ -38,7 +40,8 @@ class RunFolder:
         config = cls(path).read_config()
         if config is None:
             raise UsageError(f"{path} is not a run folder: it has no config.yaml. Give the RUN_DIR of a run.")
-        checkpoints, origin = Path(config["trainer"]["default_local_dir"]), config["verl_ext"]["run_dir"]
+        origin = config["verl_ext"]["run_dir"]
+        checkpoints = Path(config["trainer"].get("default_local_dir", f"{origin}/checkpoints"))
         inside = checkpoints.is_relative_to(origin)
         return cls(path, path / checkpoints.relative_to(origin) if inside else checkpoints)
 
@@ -58,19 +61,31 @@ class RunFolder:
     def read_config(self) -> dict[str, Any] | None:
         if not self.config_file.is_file():
             return None
-        config = read_yaml(self.config_file)
-        if config is None or not isinstance(config.get("format_version"), int):
-            raise UsageError(f"{self.config_file} is not the config of a verl_ext run. Use another folder.")
-        if (version := config["format_version"]) > FORMAT_VERSION:
-            raise UsageError(f"{self.path} has format version {version}. Upgrade verl_ext to open it.")
-        return config
+        match config := read_yaml(self.config_file):
+            case {"format_version": int(version)} if version > FORMAT_VERSION:
+                raise UsageError(f"{self.config_file} has format version {version}. Upgrade verl_ext.")
+            case {"format_version": int(), "trainer": dict(), "verl_ext": {"run_dir": str()}}:
+                return config
+        raise self.refusal(f"{self.config_file} is not the config of a verl_ext run, or is cut off.")
+
+    def refusal(self, cause: str) -> UsageError:
+        """With the way on that needs nothing of this folder but a checkpoint."""
+        if not (steps := self.saved_steps()):
+            return UsageError(f"{cause} Put it back as it was, or set another RUN_DIR.")
+        return UsageError(
+            f"{cause} Put it back as it was, or go on in another RUN_DIR with "
+            f"trainer.resume_mode=resume_path trainer.resume_from_path={self.checkpoint(steps[-1])}"
+        )
 
     def write_config(self, config: Mapping[str, Any], versions: Mapping[str, str]) -> None:
         content = {"format_version": FORMAT_VERSION, "versions": dict(versions), **config}
         _replace(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def read_metrics(self) -> Metrics:
-        return dict(read_log(self.metrics_file).records) if self.metrics_file.exists() else {}
+        try:
+            return dict(read_log(self.metrics_file).records) if self.metrics_file.exists() else {}
+        except BadRecord as error:
+            raise self.refusal(error.cause) from None
 
     def append_metrics(self, step: int, data: Mapping[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:
@@ -98,6 +113,12 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"global_step_{step}"
 
+    def saved_steps(self) -> list[int]:
+        """Whose checkpoints verl has written up to the prompt order, whatever the log says. Oldest first."""
+        files = (file for name in (SEAL, PROMPT_ORDER) for file in self.checkpoints.glob(f"*/{name}"))
+        numbers = (file.parent.name.removeprefix("global_step_") for file in files)
+        return sorted(set(map(int, filter(str.isdecimal, numbers))))
+
     def whole_checkpoints(self) -> list[int]:
         """The steps to which the run can return, oldest first."""
         saved = (step for step, data in self.read_metrics().items() if SAVED in data)
@@ -115,7 +136,8 @@ class RunFolder:
 
     def drop_unfinished_checkpoint(self) -> None:
         """That of the step which was under way, if it had begun one."""
-        shutil.rmtree(self.checkpoint(max(self.read_metrics(), default=0) + 1), ignore_errors=True)
+        if not ((begun := self.checkpoint(max(self.read_metrics(), default=0) + 1)) / SEAL).exists():
+            shutil.rmtree(begun, ignore_errors=True)
 
     def rewind(self) -> int:
         """Return the last whole checkpoint's step, and drop the records after it: those are trained again."""

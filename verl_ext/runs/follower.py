@@ -1,11 +1,13 @@
 """What a run under way has to report: its new steps, and each warning once."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.health import findings
 from verl_ext.runs.log import Metrics, read_log
+from verl_ext.runs.resume import last_step
 
 
 class Follower:
@@ -19,6 +21,11 @@ class Follower:
         # Records after the checkpoint are an earlier start's, until the trainer replaces the file.
         self._read()
 
+    @property
+    def last_step(self) -> int | None:
+        last = last_step(self._settings, self.metrics)
+        return int(last) if math.isfinite(last) else None
+
     def new_steps(self) -> Metrics:
         new = {step: data for step, data in self._read().items() if step > self.step}
         self.step, self._news = max(new, default=self.step), self._news or bool(new)
@@ -28,7 +35,7 @@ class Follower:
         """The workers', and what the steps up to the last call of `new_steps` show."""
         lines = self._folder.read_warnings()[self._warnings_shown :]
         self._warnings_shown += len(lines)
-        ended = self.step == self._settings.get("trainer.total_training_steps")
+        ended = self.step == self.last_step
         for finding in findings(self.metrics, self._settings, ended) if self._news else ():
             lines += [str(finding)] * (finding.kind not in self._kinds_found)
             self._kinds_found.add(finding.kind)

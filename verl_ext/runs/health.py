@@ -14,8 +14,10 @@ _ENTROPY_LEFT = 0.1
 _RATIO = 20
 _PROBABILITY_ERROR = 2
 _SAMPLER_KL = 0.1
-_UNCLIPPED_LOSSES = ("reinforce", "gpg", "sapo", "verl_sapo", "vespo")
+# Of any other loss, a share of 0 may only mean that it has no clip, or does not report it.
+_CLIPPED_LOSSES = ("cispo", "dual_clip", "geo_mean", "gspo", "luspo", "ppo_clip", "vanilla")
 _LOSS = "actor_rollout_ref.actor.policy_loss"
+_ROLLOUT = "actor_rollout_ref.rollout"
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Finding:
 
 def findings(metrics: Metrics, settings: Mapping[str, Any], ended: bool = True) -> list[Finding]:
     """`settings` is the flat config, and may be empty."""
-    found = [*_entropy(metrics), *_reward(metrics), *_outliers(metrics), *_wasted_rollouts(metrics, settings)]
+    found = [*_entropy(metrics), *_reward(metrics), *_outliers(metrics, settings), *_masked(metrics)]
+    found += _wasted_rollouts(metrics, settings)
     return sorted([*found, *(_idle_clips(metrics, settings) if ended else ())], key=lambda f: f.step)
 
 
@@ -66,7 +69,7 @@ def _reward(metrics: Metrics) -> Iterator[Finding]:
         peak = max(peak, fmean(window))
 
 
-def _outliers(metrics: Metrics) -> Iterator[Finding]:
+def _outliers(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[Finding]:
     error, divergence = curve(metrics, "actor/token_mult_prob_error"), first_curve(metrics, GENERATION_KL)
     checks = (
         ("ratio outliers", "the largest ratio", curve(metrics, "actor/probs_ratio_max"), _RATIO),
@@ -74,10 +77,22 @@ def _outliers(metrics: Metrics) -> Iterator[Finding]:
         if error
         else ("sampler mismatch", "the generation KL", divergence, _SAMPLER_KL),
     )
-    for kind, what, values, limit in checks:
+    # A sampler that truncates differs from the actor by design.
+    truncates = settings.get(f"{_ROLLOUT}.top_p", 1) < 1 or settings.get(f"{_ROLLOUT}.top_k", 0) > 0
+    for kind, what, values, limit in checks[:1] if truncates else checks:
         if steps := [step for step, value in values.items() if value > limit]:
             share, top = f"{len(steps)} of {len(values)} steps", max(values.values())
             yield Finding(kind, steps[0], f"{what} passed {limit:g} in {share}, up to {top:.3g}.")
+
+
+def _masked(metrics: Metrics) -> Iterator[Finding]:
+    causes = {
+        "rollout_corr/rollout_rs_masked_fraction": "Widen algorithm.rollout_correction.rollout_rs_threshold",
+        "actor/nonfinite_frac": "They held NaN or infinity: check the model and the rewards",
+    }
+    for name, cause in causes.items():
+        if steps := [step for step, share in curve(metrics, name).items() if share >= 1]:
+            yield Finding("nothing is learned", steps[0], f"every token was masked. {cause}.")
 
 
 def _wasted_rollouts(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[Finding]:
@@ -99,8 +114,8 @@ def _wasted_rollouts(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[
 
 
 def _idle_clips(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[Finding]:
-    loss = settings.get(f"{_LOSS}.loss_mode")
-    if loss in _UNCLIPPED_LOSSES and settings.get(f"{_LOSS}.weight_hook") not in ("old", "sampler"):
+    loss = str(settings.get(f"{_LOSS}.loss_mode", "vanilla")).removeprefix("verl_")
+    if loss not in _CLIPPED_LOSSES and settings.get(f"{_LOSS}.weight_hook") not in ("old", "sampler"):
         return
     clips = {"actor/pg_clipfrac": "the clip"}
     clips |= {"actor/pg_clipfrac_lower": "the dual clip"} if loss == "dual_clip" else {}

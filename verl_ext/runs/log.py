@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from verl_ext.errors import UsageError
 
-Metrics = dict[int, dict[str, Any]]
+Metrics = dict[int, Mapping[str, Any]]
+Keep = Callable[[dict[str, Any]], Mapping[str, Any]]
 
 
 class Log(NamedTuple):
-    records: list[tuple[int, dict[str, Any]]]
+    records: list[tuple[int, Mapping[str, Any]]]
     """Each step's number and metrics, in the file's order."""
     torn: bool
     """Whether a last line was left out, because it is still being written or was cut off."""
@@ -20,26 +22,31 @@ class Log(NamedTuple):
     """Where the next reading begins."""
 
 
-def read_log(path: Path, start: int = 0, edited: bool = False) -> Log:
+class BadRecord(UsageError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause} Repair or remove it.")
+        self.cause = cause
+
+
+def read_log(path: Path, start: int = 0, edited: bool = False, keep: Keep = dict) -> Log:
     """From the byte `start` on. In an `edited` file, a torn line may have been given a line end."""
+    records = []
     with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
         file.seek(start)
-        content = file.read()
-    text = content.decode(json.detect_encoding(content), errors="replace")
-    lines, records = (text.rstrip() if edited else text).split("\n"), []
-    for number, line in enumerate(lines, start=1):
-        try:
-            if line.strip():
-                record = json.loads(line)
-                records.append((int(record["step"]), dict(record["data"])))
-        except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
-            if isinstance(error, json.JSONDecodeError) and number == len(lines) and line[0] in "{\0":
-                return Log(records, True, start + content.rfind(b"\n") + 1)
-            raise UsageError(
-                f'{path}, line {number}: this is not {{"step": …, "data": {{…}}}}, '
-                "as verl's file logger writes. Repair or remove it."
-            ) from None
-    return Log(records, False, start + len(content))
+        lines = TextIOWrapper(file, encoding, errors="replace", newline="\n")
+        for number, line in enumerate(lines, start=1):
+            try:
+                if line.strip():
+                    record = json.loads(line)
+                    records.append((int(record["step"]), keep(dict(record["data"]))))
+            except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
+                last = not any(map(str.strip, lines)) if edited else not line.endswith("\n")
+                if isinstance(error, json.JSONDecodeError) and last and line[0] in "{\0":
+                    return Log(records, True, file.tell() - len(line.encode()))
+                form = '{"step": …, "data": {…}}, as verl\'s file logger writes'
+                raise BadRecord(f"{path}, line {number}: this is not {form}.") from None
+        return Log(records, False, file.tell())
 
 
 def log_line(step: int, data: Mapping[str, Any]) -> str:

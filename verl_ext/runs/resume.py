@@ -5,11 +5,16 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from verl_ext.common.overrides import within
 from verl_ext.errors import UsageError
-from verl_ext.runs.folder import SAVED, RunFolder
+from verl_ext.runs.checkpoint import SEAL, find_damage
+from verl_ext.runs.folder import PROMPT_ORDER, SAVED, RunFolder
+from verl_ext.runs.log import Metrics
 from verl_ext.runs.settings import CHOSEN, FREE_TO_CHANGE, GROUPS, settings_of_run
 
 _SHOWN = 8
+# Logged by a run that its epochs end.
+STEPS_PER_EPOCH = "training/steps_per_epoch"
 
 Flat = Mapping[str, Any]
 
@@ -34,26 +39,26 @@ class Origin:
 
     def is_by_a_release(self, key: str, before: Flat) -> bool:
         """For a key that differs from the earlier start's."""
-        named = any(f"{key}.".startswith(f"{name}.") for name in self.named)
+        named = within(key, *self.named)
         if key not in before:
             return not (named and key in self.chosen)
         # Otherwise only a value that was the default then, and is the default now.
-        return before.get(GROUPS) == self.groups and not named and key not in (*before[CHOSEN], *self.chosen)
+        chosen = (*(before.get(CHOSEN, [key]) or ()), *self.chosen)
+        return before.get(GROUPS) == self.groups and not named and key not in chosen
+
+
+def last_step(settings: Flat, metrics: Metrics) -> float:
+    """Where the run ends, by its steps or, once a step has told how long they are, by its epochs."""
+    per_epoch = metrics[max(metrics)].get(STEPS_PER_EPOCH) if metrics else None
+    by_epochs = per_epoch and per_epoch * settings.get("trainer.total_epochs", 0)
+    return min(settings.get("trainer.total_training_steps") or math.inf, by_epochs or math.inf)
 
 
 def check_resumable(folder: RunFolder, now: Flat, origin: Origin) -> None:
-    saved = folder.read_config()
-    metrics = folder.read_metrics()
-    if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
-        raise UsageError(
-            f"{folder.checkpoints} holds checkpoints, but {folder.metrics_file} is missing. "
-            "Set another RUN_DIR, and to start from one of them, "
-            "trainer.resume_mode=resume_path trainer.resume_from_path=CHECKPOINT."
-        )
+    _check_log(folder, now)
+    saved, metrics = folder.read_config(), folder.read_metrics()
     if saved is None and folder.metrics_file.exists():
-        raise UsageError(
-            f"{folder.path} holds a metrics.jsonl that is not from a verl_ext run. Set another RUN_DIR."
-        )
+        raise folder.refusal(f"{folder.metrics_file} is not from a verl_ext run, or config.yaml is missing.")
     if saved is None or not any(step > 0 for step in metrics):
         return
     if now["trainer.resume_mode"] == "disable":
@@ -66,19 +71,43 @@ def check_resumable(folder: RunFolder, now: Flat, origin: Origin) -> None:
             f"{folder.path} goes on from its own last checkpoint. To validate one, or start from another, "
             "set another RUN_DIR and trainer.resume_mode=resume_path trainer.resume_from_path=CHECKPOINT."
         )
-    ended = max(metrics) >= (before.get("trainer.total_training_steps") or math.inf)
+    ended = max(metrics) >= last_step(before, metrics)
     if not folder.whole_checkpoints() and (ended or any(SAVED in data for data in metrics.values())):
         raise UsageError(
             f"{folder.path} holds {max(metrics)} steps, and {folder.checkpoints} has no checkpoint of them. "
             "Starting again would overwrite its metrics. Put the checkpoint back, or set another RUN_DIR."
         )
     check_same_run(folder, before, now, origin)
+    _check_last_checkpoint(folder, now)
+
+
+def _check_log(folder: RunFolder, now: Flat) -> None:
+    """A checkpoint that the log has lost would be trained over."""
+    if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
+        raise folder.refusal(f"{folder.checkpoints} holds checkpoints, but {folder.metrics_file} is missing.")
+    sealed = [step for step in folder.saved_steps() if (folder.checkpoint(step) / SEAL).exists()]
+    metrics, whole = folder.read_metrics(), folder.last_checkpoint()
+    # Only the step after the last record can have been under way, or the first after another's checkpoint.
+    under_way = math.inf if now.get("trainer.resume_from_path") else max(metrics, default=0) + 1
+    for step in reversed(folder.saved_steps()):
+        if step > (whole if step in sealed else under_way):
+            raise folder.refusal(f"{folder.metrics_file} has lost the record of step {step}, which is saved.")
+
+
+def _check_last_checkpoint(folder: RunFolder, now: Flat) -> None:
+    queue = ["transfer_queue"] * str(now.get("trainer.v1.trainer_mode")).endswith("async")
+    *earlier, step = 0, *folder.whole_checkpoints()
+    if step and (damage := find_damage(checkpoint := folder.checkpoint(step), [PROMPT_ORDER, *queue])):
+        back = f"move {checkpoint} away to go on from step {earlier[-1]}"
+        way_on = back if earlier[-1] else "set another RUN_DIR to start again"
+        meant = f" If no weight or state is affected, remove {SEAL} there." * (checkpoint / SEAL).exists()
+        raise UsageError(f"{damage} Put it back, or {way_on}.{meant}")
 
 
 def check_same_run(folder: RunFolder, before: Flat, now: Flat, origin: Origin) -> None:
     changed = [key for key in _changed(before, now) if not origin.is_by_a_release(key, before)]
     if changed:
-        lines = [f"{folder.path} holds a run with other settings. Set another RUN_DIR, or restore:"]
+        lines = [f"{folder.config_file} holds a run with other settings. Set another RUN_DIR, or restore:"]
         lines += [f"  {key}: {before.get(key)} there, {now.get(key)} now" for key in changed[:_SHOWN]]
         lines += [f"  and {len(changed) - _SHOWN} more"] if len(changed) > _SHOWN else []
         raise UsageError("\n".join(lines))

@@ -19,9 +19,12 @@ class Sample:
 
 def validation_rows(folder: RunFolder, step: int) -> list[dict[str, Any]]:
     """As many as can be read: they only illustrate a run, and a kill may have cut them off."""
-    rows: list[dict[str, Any]] = []
+    rows = []
     with suppress(OSError, ValueError):
-        rows.extend(map(json.loads, filter(None, folder.validation_file(step).read_bytes().splitlines())))
+        for line in filter(None, folder.validation_file(step).read_bytes().splitlines()):
+            match row := json.loads(line):
+                case {"input": str(), "output": str(), "score": int() | float()}:
+                    rows.append(row)
     return rows
 
 

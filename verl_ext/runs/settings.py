@@ -14,11 +14,13 @@ GROUPS, CHOSEN = "origin.groups", "origin.chosen"
 FREE_TO_CHANGE = re.compile(
     r"""
     ^(format_version|versions|origin|ray_kwargs|transfer_queue|global_profiler|verl_ext)\b
+    | ^(custom_reward_function|reward_model|sandbox_fusion)\b  # which verl never reads
     | ^trainer\.(total_|logger|log_val|project_name|experiment_name|save_freq|test_freq|val_|resume_)
     | ^trainer\.\w+_(dir|to_keep)$
     | ^actor_rollout_ref\.rollout\.(val_kwargs|trace|gpu_memory_utilization|max_num_|enforce_|enable_prefix)
     | \.profiler\. | trace\.(project|experiment)_name$
     | (micro_batch_size\w*|use_dynamic_bsz|max_token_len_per_gpu|num_workers|offload|checkpointing|dtype)$
+    | \.(max_model_len|check_for_nan_in_grad|reshard_after_forward)$
     """,
     re.VERBOSE,
 )
