@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from typer.testing import CliRunner
 
 from support.studies import ACCURACY, LOSS, REWARD, made_up_run, stock_log
 from verl_ext.cli import app
+from verl_ext.studies.comparison.loading import load_runs
+from verl_ext.studies.report.plots import svg_panels
 
 # NeMo-RL's lag-1 runs, from its pull request "Add CISPO loss".
 PUBLISHED = {
@@ -32,6 +35,25 @@ def two_arms(folder, base, other, **data):
             settings = data if name == "other" else {}
             made_up_run(folder / f"{name}{seed}", name, seed, [0.1, 0.2, final], **settings)
     return folder
+
+
+def test_rounding_in_a_divergence_is_0_and_gets_no_plot(tmp_path):
+    steps = {step: {REWARD: 0.5, "actor/gen_kl_error": 1e-12} for step in (1, 2)}
+    result = compare(stock_log(tmp_path / "a.jsonl", steps))
+    assert result["rows"]["average_generation_kl"]["arms"]["a"]["max"] == 0
+    assert list(svg_panels(result)) == ["training reward"]
+
+
+def test_a_run_takes_16_bytes_for_each_number_at_most(tmp_path):
+    """A dict for each step would take 130."""
+    steps = {step: {f"actor/metric_{n}": step / (n + 1) for n in range(130)} for step in range(500)}
+    log = stock_log(tmp_path / "a.jsonl", steps)
+    tracemalloc.start()
+    (run,) = load_runs([log])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert run.metrics == steps
+    assert peak < 16 * 130 * 500
 
 
 def test_the_published_runs_have_no_winner_and_need_neither_torch_nor_verl(tmp_path):
@@ -151,6 +173,6 @@ def test_names_stay_text_in_markdown_and_on_the_terminal(tmp_path):
     tokens = MarkdownIt().enable("table").parse(printed(*runs, "--format", "markdown"))
     inline = [child for token in tokens for child in token.children or ()]
     assert {child.type for child in inline} == {"text"}
-    assert name.replace("\x1b", " ") in [child.content for child in inline]
+    assert name.replace("\x1b", r"\x1b") in [child.content for child in inline]
     assert "\x1b" not in printed(*runs)
     assert "[red](z)" in printed(*runs)

@@ -26,7 +26,9 @@ def page(tmp_path_factory):
     for place, arm in enumerate(("base", NAME)):
         for seed in range(3):
             accuracies = [0.1, 0.3 + seed / 10, 0.4 + place / 4 + seed / 100 * place]
-            made_up_run(folder / f"{place}{seed}", arm, seed, accuracies, response=RESPONSE)
+            made_up_run(
+                folder / f"{place}{seed}", arm, seed, accuracies, response=RESPONSE, note=f"{place}" * 300
+            )
     file = write_reports(compare(load_runs([str(folder)])), folder)[0]
     options = webdriver.ChromeOptions()
     options.binary_location = program
@@ -64,6 +66,12 @@ def test_the_curves_are_drawn_and_nothing_is_fetched(page):
     ]
     assert page.execute_script("return performance.getEntriesByType('resource')") == []
     assert page.get_log("browser") == []
+
+
+def test_no_table_needs_scrolling(page):
+    page.set_window_size(1200, 800)
+    tables = "[...document.querySelectorAll('.wide')]"
+    assert set(page.execute_script(f"return {tables}.map(box => box.scrollWidth - box.clientWidth)")) == {0}
 
 
 def test_it_fits_a_narrow_window(page):

@@ -1,8 +1,10 @@
 """Which runs, and which of their steps, can be held against each other."""
 
+import math
 from collections.abc import Sequence
 
 from verl_ext.errors import UsageError
+from verl_ext.runs.resume import last_step
 from verl_ext.studies.comparison.loading import Run
 
 # Without a config, a run counts as stopped early below this share of the longest in its arm.
@@ -14,8 +16,8 @@ def stopped_early(runs: Sequence[Run]) -> list[Run]:
 
     def finished(run: Run) -> bool:
         longest = max(other.last_step for other in runs if other.arm == run.arm)
-        planned = run.settings.get("trainer.total_training_steps")
-        return run.last_step >= (planned or max(_NEARLY_ALL * longest, 1))
+        planned = last_step(run.settings, run.metrics)
+        return run.last_step >= (planned if math.isfinite(planned) else max(_NEARLY_ALL * longest, 1))
 
     complete = {run.arm for run in runs if finished(run)}
     spare = [run for run in runs if not finished(run) and (run.arm in complete or len(complete) > 1)]

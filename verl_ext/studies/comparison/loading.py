@@ -1,6 +1,5 @@
 """Read runs for a comparison, and sort them into arms and seeds."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from verl_ext.errors import UsageError
 from verl_ext.runs.folder import RunFolder, read_yaml
 from verl_ext.runs.log import Log, Metrics, read_log
 from verl_ext.runs.settings import differing_keys, seed_of, settings_of_run
+from verl_ext.studies.comparison.numbers import Numbers
 
 _SEED_IN_NAME = re.compile(r"(?:^|[-_. ])s(?:eed)?[-_= ]?(\d+)$", re.IGNORECASE)
 _DEPTH = 4
@@ -74,7 +74,7 @@ def _read(path: Path) -> Run:
     if log.name == "metrics.jsonl" and (log.parent / "config.yaml").is_file():
         path = log.parent
     run = Run(path)
-    _add_metrics(run, read_log(log, edited=True))
+    _add_metrics(run, read_log(log, edited=True, keep=Numbers))
     config_file = path / "config.yaml" if path.is_dir() else path.with_suffix(".yaml")
     if config_file.is_file():
         if (config := read_yaml(config_file)) is None:
@@ -90,10 +90,10 @@ def _read(path: Path) -> Run:
 def _add_metrics(run: Run, log: Log) -> None:
     unusable = repeated = 0
     for step, data in sorted(log.records, key=lambda record: record[0]):
-        numbers = {name: v for name, v in data.items() if type(v) in (int, float) and math.isfinite(v)}
-        unusable += any(v is None or isinstance(v, float) for name, v in data.items() if name not in numbers)
-        repeated += bool(run.metrics.get(step, {}).keys() & numbers.keys())
-        run.metrics.setdefault(step, {}).update(numbers)
+        earlier = run.metrics.get(step, {})
+        unusable += isinstance(data, Numbers) and data.had_unusable
+        repeated += any(name in data for name in earlier)
+        run.metrics[step] = Numbers({**earlier, **data}) if earlier else data
     notes = {
         "its last line is torn, and was ignored": log.torn,
         f"values that are not finite were ignored, in {count(unusable, 'step')}": unusable,

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Mapping
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,9 @@ def save_plot(result: Mapping[str, Any], path: Path) -> None:
 
 
 def _titles(result: Mapping[str, Any]) -> list[str]:
-    return [title for title, bands in result["curves"].items() if any(bands.values())]
+    """A divergence that is 0 throughout has nothing to show."""
+    points = {title: list(chain(*bands.values())) for title, bands in result["curves"].items()}
+    return [title for title in points if any(p["high"] or "KL" not in title for p in points[title])]
 
 
 def _draw(axes: Any, result: Mapping[str, Any], title: str) -> None:
