@@ -4,7 +4,8 @@ from setuptools import find_packages, setup
 
 # Ranges, never pins: installing into a working verl environment must change none of its packages.
 REQUIRED = [
-    "verl==0.9.1",
+    # A pin would replace a user's development copy. The plugin checks any other version as it loads.
+    "verl>=0.9.1",
     "torch>=2.8",
     # verl's trainer imports these, but declares them only in an extra that also pulls in video codecs.
     "TransferQueue>=0.1.10",
@@ -31,20 +32,22 @@ REQUIRED = [
     "wrapt",
 ]
 
+# verl[megatron] names packages that PyPI does not have; this is the part of it that pip can install.
+MEGATRON = ["verl[mcore]==0.9.1", "torch==2.11.0", "einops", "transformer-engine[pytorch]"]
+# mbridge breaks on 0.17.
+CORE_FOR_MBRIDGE = "megatron-core>=0.16,<0.17"
+
 EXTRAS = {
     "vllm": ["verl[vllm]==0.9.1"],
     # SGLang 0.5.12 pins a transformers that verl excludes. docs/cluster.md says how to install the two.
     "sglang": ["verl[sglang]==0.9.1"],
-    # verl[megatron] names packages that PyPI does not have; this is the part of it that pip can install.
     "megatron": [
-        "verl[mcore]==0.9.1",
-        "torch==2.11.0",
-        "einops",
-        "transformer-engine[pytorch]",
-        # mbridge, which serves up to Python 3.11, breaks on 0.17. From 3.12 there is Megatron-Bridge.
-        "megatron-core>=0.16,<0.17; python_version < '3.12'",
+        *MEGATRON,
+        f"{CORE_FOR_MBRIDGE}; python_version < '3.12'",
         "megatron-bridge>=0.5.1,<0.6; python_version >= '3.12'",
     ],
+    # Beside vLLM, which pins another FlashInfer than Megatron-Bridge does.
+    "mbridge": [*MEGATRON, CORE_FOR_MBRIDGE],
     # For verl's NCCL weight transfer.
     "async": ["verl[cupy-cu130]==0.9.1"],
     # For REWARD=math.

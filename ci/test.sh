@@ -24,6 +24,8 @@ lint() {
 
 # A launch waits for a fifth of its time, so it takes three processes of one thread to keep two cores busy.
 export OMP_NUM_THREADS=1
+# Or each of a hundred processes compiles the package again.
+unset PYTHONDONTWRITEBYTECODE
 lint &
 bash ci/megatron.sh
 wait $!

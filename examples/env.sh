@@ -27,7 +27,10 @@ use_venv() {
     shift
     if has_gpu; then
         set -- "$@" "${INFER_BACKEND:-vllm}"
-        [[ "${TRAIN_BACKEND:-}" != megatron ]] || set -- "$@" megatron
+        case "${TRAIN_BACKEND:-},${INFER_BACKEND:-vllm}" in
+        megatron,vllm) set -- "$@" mbridge ;;
+        megatron,*) set -- "$@" megatron ;;
+        esac
         [[ "${MODE:-}" != async ]] || set -- "$@" async
     fi
     extras="$(IFS=, && echo "$*")"
@@ -69,12 +72,12 @@ install_packages() {
             "$python" -m pip install --retries 1 --index-url https://download.pytorch.org/whl/cpu "torch==$CPU_TORCH" ||
             "$python" -m pip install "torch==$CPU_TORCH" || return
     fi
-    local also=()
+    local also=(verl==0.9.1)
     if [[ ",$extras," == *,sglang,* ]]; then
         # SGLang pins a transformers that verl excludes, so pip cannot install both at once.
         "$python" -m pip install sglang==0.5.12 || return
         extras="$(tr , '\n' <<<"$extras" | grep -vx sglang | paste -sd, -)" || true
-        also=(transformers==5.9.0)
+        also+=(transformers==5.9.0)
     fi
-    (cd "$REPO" && "$python" -m pip install --editable ".${extras:+[$extras]}" ${also[@]+"${also[@]}"})
+    (cd "$REPO" && "$python" -m pip install --editable ".${extras:+[$extras]}" "${also[@]}")
 }

@@ -15,11 +15,16 @@ settings.load_profile("seeded")
 RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("released/*/surface.json"))
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_modifyitems(items):
     # The long files first, so that both cores are busy to the end.
     items.sort(key=lambda item: item.path.parent.name != "e2e")
     # Or the collector walks all of torch and verl again and again.
     gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -43,12 +48,14 @@ def home(request, tmp_path, monkeypatch, restored_registries):
 
 @pytest.fixture
 def restored_registries():
-    """For tests that register a loss."""
-    from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+    """For tests that register a loss or an estimator."""
+    from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
 
     from verl_ext.algorithms.objectives import OBJECTIVES
 
-    before = [(registry, dict(registry)) for registry in (POLICY_LOSS_REGISTRY, OBJECTIVES)]
+    before = [
+        (registry, dict(registry)) for registry in (POLICY_LOSS_REGISTRY, ADV_ESTIMATOR_REGISTRY, OBJECTIVES)
+    ]
     yield
     for registry, entries in before:
         registry.clear()

@@ -10,6 +10,7 @@ import verl_ext
 
 # The heavy libraries are imported once, and each order is tried in a fork that has not seen verl.
 ORDERS = """
+import gc; gc.disable()
 import importlib, os, sys, torch, transformers, tensordict, ray, datasets, peft
 
 def attempt(first):
@@ -61,6 +62,31 @@ def python(code, *arguments, **variables):
 def test_any_import_order_registers_everything():
     result = python(ORDERS, *FIRST)
     assert result.stdout.splitlines() == [f"loaded after {first}" for first in FIRST], result.stderr
+
+
+MOVED = """
+import gc; gc.disable()
+import torch, wrapt
+after = wrapt.register_post_import_hook
+after(lambda module: delattr(module, "fsdp2_sharded_save_to_cpu"), "verl.utils.fsdp_utils")
+renamed = lambda config, outputs, data: None
+after(lambda module: setattr(module, "ppo_loss", renamed), "verl.workers.utils.losses")
+from verl.trainer.ppo import core_algos
+from verl.workers.utils import losses
+from verl_ext.integration.seams import require_seams
+ones = torch.ones(2, 1)
+print(losses.ppo_loss is renamed, float(core_algos.get_policy_loss_fn("cispo")(-ones, -ones, ones, ones)[0]))
+print(core_algos.get_adv_estimator_fn("group")(ones * 3, ones, "aa")[0].tolist())
+require_seams()
+"""
+
+
+def test_in_another_verl_a_seam_that_moved_is_named_and_objectives_and_estimators_still_work():
+    result = python(MOVED)
+    assert result.stdout.splitlines() == ["True 1.0", "[[0.0], [0.0]]"], result.stderr
+    assert "verl.utils.fsdp_utils.fsdp2_sharded_save_to_cpu is gone" in result.stderr
+    assert "verl.workers.utils.losses.ppo_loss takes (config, outputs, data)" in result.stderr
+    assert "Run pip install verl==0.9.1" in result.stderr.splitlines()[-1]
 
 
 def test_a_failure_to_load_stops_the_program():

@@ -99,4 +99,17 @@ def test_nothing_of_the_users_is_overwritten(tmp_path):
 
 def test_text_from_the_file_cannot_steer_the_terminal(tmp_path):
     (tmp_path / "d.csv").write_text("question,answer\n\x1b[2J[red]x,1\n")
-    assert "user: [2J[red]x" in data("d.csv")
+    assert r"user: \x1b[2J[red]x" in data("d.csv")
+
+
+def test_nor_can_text_in_a_refusal():
+    assert r"absent\x1b[2J.csv" in data("absent\x1b[2J.csv", code=2)
+
+
+@pytest.mark.parametrize("cell", ["cat.png", ["cat.png"], {"bytes": "…"}])
+def test_a_picture_is_not_silently_left_out_of_its_prompt(tmp_path, cell):
+    row = {"question": "How many cats?", "answer": 2}
+    (tmp_path / "d.jsonl").write_text(json.dumps(row | {"images": cell}))
+    assert "the column 'images' holds media" in data("d.jsonl", code=2)
+    (tmp_path / "d.jsonl").write_text(json.dumps(row | {"images": []}))
+    assert "1 read, 1 kept" in data("d.jsonl")

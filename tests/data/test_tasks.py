@@ -2,7 +2,7 @@ import json
 import re
 
 from verl_ext.data.tasks import task_rows
-from verl_ext.rewards.graders import numeric_reward
+from verl_ext.rewards.graders import math_reward, numeric_reward
 
 
 def numbers(row):
@@ -28,3 +28,19 @@ def test_gsm8k_is_read_in_its_published_form(tmp_path):
     (train,), (val,) = (task_rows(f"task:gsm8k/{split}", str(tmp_path)) for split in ("train", "val"))
     assert val["prompt"][0]["content"].startswith("A test question?")
     assert numeric_reward("#### 1200", train["reward_model"]["ground_truth"])["acc"] == 1
+
+
+def test_deepscaler_holds_out_200_problems_that_are_not_trained_on(tmp_path):
+    problems = [
+        {"problem": f"Halve {n}.", "answer": rf"\frac{{{n}}}{{2}}", "solution": ""} for n in range(210)
+    ]
+    problems += [*problems[:50], {"problem": "Unsolved.", "answer": "", "solution": ""}]
+    (tmp_path / "train.json").write_text(json.dumps(problems))
+    train, val = (
+        task_rows(f"task:deepscaler/{split}", deepscaler_source=str(tmp_path)) for split in ("train", "val")
+    )
+    answers = {
+        row["prompt"][0]["content"].split("\n")[0]: row["reward_model"]["ground_truth"] for row in train + val
+    }
+    assert (len(train), len(val), len(answers)) == (10, 200, 210)
+    assert math_reward(r"So \boxed{1.5}", answers["Halve 3."])["acc"] == 1

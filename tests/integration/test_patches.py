@@ -14,6 +14,7 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.v1 import PPOTrainer
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer
 from verl.utils import fsdp_utils
@@ -102,10 +103,10 @@ def test_verls_mean_over_ranks_has_no_weights_and_its_own_metrics_keep_it():
     assert Metric.aggregate_dp([Metric("mean", 1.0), Metric("mean", 0.0)]) == 0.5
 
 
-def test_on_a_cpu_verls_saved_old_policy_is_the_live_weights(monkeypatch):
+def test_verls_saved_old_policy_is_the_live_weights_where_they_are_offloaded(monkeypatch):
     from torch.distributed.tensor import DeviceMesh, distribute_module
 
-    monkeypatch.setattr(fsdp_utils, "get_device_name", lambda: "cpu")
+    monkeypatch.setattr(fsdp_utils, "get_device_name", lambda: "cuda")
     torch.distributed.init_process_group("fake", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         model = distribute_module(torch.nn.Linear(1, 1), DeviceMesh("cpu", [0]))
@@ -115,6 +116,21 @@ def test_on_a_cpu_verls_saved_old_policy_is_the_live_weights(monkeypatch):
     finally:
         torch.distributed.destroy_process_group()
     assert verls.item() == 7 != ours.item()
+
+
+def test_verl_refuses_a_users_estimator_under_our_name_and_with_the_patch_it_wins(
+    restored_registries, capsys
+):
+    def theirs():
+        """A user's own."""
+
+    with pytest.raises(ValueError, match="already been registered"):
+        inspect.unwrap(core_algos.register_adv_est)("reinforce")(theirs)
+    core_algos.register_adv_est("reinforce")(theirs)
+    assert core_algos.get_adv_estimator_fn("reinforce") is theirs
+    assert "the estimator reinforce is now yours" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="already been registered"):
+        core_algos.register_adv_est("grpo")(theirs)
 
 
 def test_verls_own_callers_get_the_patched_functions():

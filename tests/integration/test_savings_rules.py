@@ -91,3 +91,12 @@ def test_the_first_reason_is_the_one_given():
 def test_a_switch_that_is_off_needs_no_reason_and_sharing_builds_on_response_logits(switch, savings, reasons):
     result = allowed_savings(configured({f"verl_ext.savings.{switch}": False}), AutoConfig.for_model("llama"))
     assert (result[0], list(result[1])) == (savings, reasons)
+
+
+def test_only_the_objective_that_a_users_module_brings_keeps_every_row(
+    restored_registries,
+):
+    objective("mine", zero_without_advantage=True)(lambda tokens: -tokens.advantages * tokens.ratio)
+    module = {f"{ACTOR}.policy_loss.module": "mine.py"}
+    assert off(module) == {}
+    assert off(module | {f"{ACTOR}.policy_loss.loss_mode": "mine"}).keys() == {OLD, ZERO}

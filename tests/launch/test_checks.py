@@ -111,6 +111,19 @@ def test_the_plain_command_composes_to_the_same_config(variables):
         (["verl_ext.savings.shared_prompt=flase"], {}, "shared_prompt=flase must be a valid boolean"),
         (["seed=-1"], {}, "seed=-1 must be a whole number, 0 or more"),
         ([f"{ACTOR}.ppo_mini_batch_size=0"], {"MODE": "async"}, "ppo_mini_batch_size=0 must be a whole"),
+        ([f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_type=k4"], {}, "kl_loss_type=k4 is not known"),
+        ([f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_type=full"], {}, "kl_loss_type=full is not known"),
+        (["algorithm.adv_estimator=remax"], {}, "remax needs a greedy baseline"),
+        (["reward_model.reward_manager=dappo"], {}, "reward_manager.name=dappo is not known.*dapo"),
+        (["reward_model.enable=true"], {}, "Set reward.reward_model.rollout.name"),
+        (["+actor_rollout_ref.model.use_offloading=true"], {}, "verl has no key.*use_offloading"),
+        ([f"{ACTOR}.megatron.param_offload=true"], {}, "Set TRAIN_BACKEND=megatron"),
+        (["data.sampler.class_name=X"], {}, "no longer has data.sampler.class_name. Set trainer.v1"),
+        (["--config-name=mine"], {}, "no --config-name.*give its keys as overrides"),
+        (["hydra.searchpath=[pkg://mine]"], {}, "no hydra.searchpath"),
+        (["model_engine=veomni"], {}, "Remove model_engine=veomni"),
+        ([f"{ACTOR}.fsdp_config.reshard_after_forward=false"], {"MODE": "async"}, "swaps sharded weights"),
+        ([], {"RUN_DIR": "/dev/null/run"}, "RUN_DIR=/dev/null/run cannot be written"),
         (["task=sudoku"], {}, "file_long, gsm8k, largest"),
         ([], {"NGPUS_PER_NODE": "3"}, "data-parallel ranks = 3 must divide"),
         ([], {"NNODES": "two"}, "NNODES=two must be a whole number"),
@@ -144,7 +157,7 @@ def test_a_missing_engine_is_refused_unless_the_plan_is_for_another_machine(monk
 
 
 def test_with_a_gpu_the_defaults_are_vllm_qwen_and_gsm8k(monkeypatch):
-    monkeypatch.setattr(machine, "find_spec", lambda name: None if name == "flash_attn" else name)
+    monkeypatch.setattr(machine, "find_spec", lambda name: name)
     plan = check(gpus=2, dry_run=False)
     config, warnings = plan.config, plan.warnings
     model = config.actor_rollout_ref.model
@@ -184,6 +197,20 @@ def test_megatron_takes_the_bridge_that_is_installed_and_refuses_what_mbridge_ge
     monkeypatch.setattr(machine, "find_spec", lambda name: name)
     assert not check(**variables).config.actor_rollout_ref.ref.megatron.vanilla_mbridge
     monkeypatch.setattr(machine, "find_spec", lambda name: None)
+    with pytest.raises(UsageError, match="scales its RoPE"):
+        check(**variables)
+
+
+def test_mbridge_is_refused_a_scaled_rope_from_an_override_or_a_model_that_is_not_cached(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr(machine, "find_spec", lambda name: None)
+    variables = {"DEVICE": "gpu", "TRAIN_BACKEND": "megatron", "MODEL_PATH": "nobody/nothing"}
+    with pytest.raises(UsageError, match="scales its RoPE"):
+        check("+actor_rollout_ref.model.override_config.rope_scaling.type=yarn", **variables)
+    assert "mbridge ignores any RoPE scaling" in check(**variables).warnings[-1]
+    (tmp_path / "config.json").write_text('{"rope_scaling": {"rope_type": "llama3"}}')
+    monkeypatch.setattr("verl_ext.launch.model.snapshot_download", lambda *_, **__: tmp_path)
     with pytest.raises(UsageError, match="scales its RoPE"):
         check(**variables)
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from support import planning
+from support.planning import write_checkpoint
 from verl_ext.errors import UsageError
 from verl_ext.launch.checks import memory
 from verl_ext.launch.model import count_parameters, local_model
@@ -35,7 +36,8 @@ def test_gsm8k_as_published_needs_no_other_step_and_a_dry_run_writes_nothing(che
 
 
 def test_answers_in_words_are_graded_by_exact_match_and_gpus_get_longer_responses(check):
-    config = check(answers=["Paris"] * 200, DEVICE="gpu").config
+    longer = "+actor_rollout_ref.model.override_config.max_position_embeddings=4096"
+    config = check(longer, answers=["Paris"] * 200, DEVICE="gpu").config
     assert (config.reward.custom_reward_function.name, config.data.max_response_length) == (
         "exact_reward",
         1024,
@@ -88,7 +90,7 @@ def test_group_filtering_needs_its_metric_from_the_reward(check, tmp_path):
 
 def test_a_folder_takes_the_same_data_again_and_refuses_other_data_or_another_model(check, tiny, tmp_path):
     plan, folder = check(), RunFolder(tmp_path / "runs" / "gmpo")
-    folder.checkpoint(1).mkdir(parents=True)
+    write_checkpoint(folder, 1)
     folder.write_config(plan.record, {})
     folder.append_metrics(1, {SAVED: 1})
     moved = str(folder.path.rename(tmp_path / "moved"))

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from support.planning import check
+from support.planning import check, write_checkpoint
 from support.smoke import ACTOR
 from verl_ext.configs import catalog
 from verl_ext.errors import UsageError
@@ -40,7 +40,7 @@ def release(tmp_path, monkeypatch):
 def train_a_step(*overrides, **variables):
     plan = check(*overrides, **variables)
     folder = run_folder(plan.config)
-    folder.checkpoint(step := folder.last_checkpoint() + 1).mkdir(parents=True)
+    write_checkpoint(folder, step := folder.last_checkpoint() + 1)
     folder.write_config(plan.record, {})
     folder.append_metrics(step, {SAVED: 1})
     return plan
@@ -52,7 +52,7 @@ def test_an_added_key_is_ours_unless_the_user_changes_it(release):
     with pytest.raises(UsageError, match=r"restore:\n  algorithm.novelty: None there, 2 now$"):
         check("seed=3", "algorithm.novelty=2")
     after = check("seed=3", "algorithm.novelty=1")
-    assert (after.config.algorithm.novelty, after.config.algorithm.follower, after.warnings) == (1, 3, [])
+    assert (after.config.algorithm.novelty, after.config.algorithm.follower, after.kept) == (1, 3, {})
     assert "algorithm.novelty" not in differing_keys(
         [settings_of_run(plan.record) for plan in (before, after)], training_only=True
     )

@@ -52,13 +52,15 @@ def test_adam_gets_the_configured_betas(results):
     assert results["betas"] == {(0.8, 0.95)}
 
 
-def test_a_nan_gradient_stops_the_run_before_it_reaches_the_weights(results, qwen):
-    error, weights = results["NaN"]
-    assert "found NaN" in error
-    assert_equal(weights, load_weights(qwen))
-    error, weights = results["NaN unchecked"]
-    assert error is None
-    assert any(weight.isnan().any() for weight in weights.values())
+@pytest.mark.parametrize("layout", ["data parallel", "tensor parallel"])
+def test_a_nan_gradient_is_skipped_counted_and_saved_and_the_next_update_trains(results, runs, qwen, layout):
+    skipped, sound = results[f"NaN, {layout}"]
+    assert_equal(skipped.weights, load_weights(qwen))
+    assert [step.metrics["actor/skipped_update_frac"] for step in (skipped, sound)] == [1, 0]
+    saved = (runs / layout / "inspect").glob("nonfinite_step_3_*")
+    assert sum(len(file.read_text().splitlines()) for file in saved) == 8
+    assert all(weight.isfinite().all() for weight in sound.weights.values())
+    assert not torch.equal(*(step.weights["model.embed_tokens.weight"] for step in (skipped, sound)))
 
 
 def test_a_resumed_run_takes_the_step_that_the_unbroken_run_took(results):

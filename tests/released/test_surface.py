@@ -11,6 +11,9 @@ from support.samples import PLANS, launcher_variables, precision
 from support.surface import broken_promises, overrides_of, surface
 from verl_ext.integration.config.plain_command import plain_command
 
+# Defaults that gave a wrong result: responses cut short without a word, and a run lost to one NaN.
+CORRECTED = (".max_model_len", ".check_for_nan_in_grad")
+
 
 @pytest.fixture(scope="module")
 def today():
@@ -47,7 +50,7 @@ def test_each_launchers_variables_config_keys_and_defaults(home, place):
     released = json.loads((home / "plans.json").read_text())[place]
     # Keys that verl lacks may be added. The variables for Ray's workers follow the machine.
     keys = [key for key in released | today if key in released or f"++{key}=" not in printed]
-    keys = [key for key in keys if "OMP_NUM_THREADS" not in key]
+    keys = [key for key in keys if "OMP_NUM_THREADS" not in key and not key.endswith(CORRECTED)]
     assert {key: meaning(today.get(key)) for key in keys} == {key: meaning(released.get(key)) for key in keys}
 
 

@@ -43,7 +43,19 @@ def test_ray_job_submit_with_training_on_one_node_and_rollout_on_the_other(tiny,
         "MODE=async",
         *tiny.command("cispo", steps=3),
     ]
-    assert_lag_reaches(run_command([RAY, "job", "submit", "--", *launcher], folder, environment).ok(), 1)
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs" / "__init__.py").touch()
+    # Each of these keys is one of ours too. The workers import the module, so it must have been shipped.
+    shared = {"RAY_USAGE_STATS_ENABLED": "0", "VERL_PLATFORM": "cpu", "VERL_USE_EXTERNAL_MODULES": "theirs"}
+    runtime = json.dumps({"env_vars": shared, "py_modules": [str(tmp_path / "theirs")]})
+    submit = [RAY, "job", "submit", "--runtime-env-json", runtime, "--", *launcher]
+    assert_lag_reaches(run_command(submit, folder, environment).ok(), 1)
+
+
+def test_the_nodes_decide_on_the_attention_where_nobody_has_chosen_one(tiny, tmp_path, cluster):
+    unchosen = "~actor_rollout_ref.model.override_config.attn_implementation"
+    run = tiny.launch("gmpo", tmp_path / "run", unchosen, steps=1, **cluster).ok()
+    assert "warning: flash-attn is not installed" in run.output
 
 
 def test_verls_own_script_trains_reinforce_from_the_estimator_alone(tiny, tmp_path, cluster):

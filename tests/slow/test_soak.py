@@ -6,9 +6,10 @@ from contextlib import suppress
 from statistics import median
 
 import psutil
+import pytest
 
 from support.live import assert_same_training, started, title
-from support.smoke import ACTOR
+from support.smoke import ACTOR, assert_lag_reaches, assert_no_prompt_is_lost
 from verl_ext.runs.folder import RunFolder
 
 KILLS = 20
@@ -33,13 +34,18 @@ def test_200_steps_take_no_more_memory_than_50(tiny, tmp_path):
     assert late < 1.03 * early
 
 
-def test_20_kills_lose_nothing(tiny, tmp_path):
+@pytest.mark.parametrize(
+    "variables", [{}, {"MODE": "async"}, {"NGPUS_PER_NODE": "2"}], ids=["sync", "async", "2"]
+)
+def test_20_kills_lose_nothing(tiny, tmp_path, variables):
     settings = ("trainer.test_freq=3", f"{ACTOR}.optim.lr=1e-4")
-    command = tiny.command("gmpo", *settings, "trainer.save_freq=1", steps=SOAK_STEPS)
+    dump = f"trainer.rollout_data_dir={tmp_path / 'rollouts'}"
+    command = tiny.command("gmpo", *settings, "trainer.save_freq=1", dump, steps=SOAK_STEPS)
     chance, folder = random.Random(0), RunFolder(tmp_path / "broken")
+    environment = tiny.environment(folder.path, **variables)
     for kill in range(KILLS):
         safe = max(folder.whole_checkpoints(), default=0)
-        with started(command, folder.path, tiny.environment(folder.path)) as live:
+        with started(command, folder.path, environment) as live:
             moment = _wait_for_a_moment(live, folder, safe, kill % 4, chance)
             workers = [process for process in live.children() if title(process).startswith("ray::")]
             workers = [
@@ -56,9 +62,18 @@ def test_20_kills_lose_nothing(tiny, tmp_path):
             assert live.end(90).code == (-9 if victim is live.process else 1)
             assert live.left_behind() == []
         assert max(folder.whole_checkpoints(), default=0) >= safe
-    with started(command, folder.path, tiny.environment(folder.path)) as live:
-        unbroken = tiny.launch("gmpo", tmp_path / "unbroken", *settings, steps=SOAK_STEPS).ok()
-        assert_same_training(live.end().ok(), unbroken)
+    with started(command, folder.path, environment) as live:
+        if "MODE" not in variables:
+            unbroken = tiny.launch(
+                "gmpo", tmp_path / "unbroken", *settings, steps=SOAK_STEPS, **variables
+            ).ok()
+            assert_same_training(live.end().ok(), unbroken)
+            return
+        run = live.end().ok()
+    # Which version samples a prompt depends on timing, so no two asynchronous runs are equal.
+    assert run.steps == list(range(SOAK_STEPS + 1))
+    assert_lag_reaches(run, 1)
+    assert_no_prompt_is_lost(tmp_path / "rollouts", SOAK_STEPS, lag=1)
 
 
 def _wait_for_a_moment(live, folder, safe, kind, chance):

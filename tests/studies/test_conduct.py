@@ -46,6 +46,7 @@ def test_every_recipe_dry_runs_at_both_scales_and_differs_in_the_loss_alone(run,
         "megatron ranks",
         "vllm rollout",
         "leave-one-out",
+        "task:deepscaler/train",
     ):
         assert text in cluster
     if file.parent.name == "cispo":

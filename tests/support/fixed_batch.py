@@ -236,7 +236,9 @@ def on_ranks(ranks, folder, function, *arguments, gpu=False):
         "WORLD_SIZE": str(ranks),
         "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, "-c", "from support.fixed_batch import rank_main; rank_main()", str(folder)]
+    # Nearly all that a rank allocates is imports, which the collector would walk again and again.
+    code = "import gc; gc.set_threshold(10**6); from support.fixed_batch import rank_main; rank_main()"
+    command = [sys.executable, "-c", code, str(folder)]
     with (folder / "ranks.log").open("w") as log:
         processes = [
             subprocess.Popen(command, env=os.environ | shared | {"RANK": str(rank)}, stdout=log, stderr=log)

@@ -5,6 +5,7 @@ mutmut leaves out decorated functions, which all objectives are, and cosmic-ray 
 
 import ast
 import copy
+import gc
 import multiprocessing
 import os
 import sys
@@ -21,7 +22,8 @@ TESTS = {
     "integration/config/savings.py": ["integration/test_savings_rules.py"],
     "integration/trainer/windows.py": ["integration/trainer/test_windows.py"],
     "integration/trainer/recorder.py": ["integration/trainer/test_recorder.py"],
-    "runs/resume.py": ["runs/test_resume.py", "runs/test_folder.py"],
+    "runs/resume.py": ["runs/test_resume.py", "runs/test_folder.py", "runs/test_damage.py"],
+    "runs/checkpoint.py": ["runs/test_damage.py"],
     "runs/settings.py": ["runs/test_resume.py", "runs/test_folder.py", "studies/test_compare.py"],
 }
 PRELOADED = (
@@ -97,6 +99,7 @@ def is_call_of(node, *names):
 
 
 def run_tests(file, source, tests):
+    gc.disable()
     os.dup2(nowhere := os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(nowhere, 2)
     stock = SourceFileLoader.get_code

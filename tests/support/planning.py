@@ -2,6 +2,7 @@
 
 from functools import cache
 from itertools import product
+from zipfile import ZipFile
 
 from verl_ext.integration.config.compose import compose_config, with_values
 from verl_ext.integration.config.summary import describe_config
@@ -27,6 +28,12 @@ LAYOUTS = list(product(["fsdp", "fsdp2", "megatron"], ["vllm", "sglang"], ["sync
 
 def check(*overrides, algorithm="gmpo", gpus=0, dry_run=True, **variables):
     return make_plan(read_launch(algorithm, overrides, variables, gpus), dry_run)
+
+
+def write_checkpoint(folder, step):
+    """The least that a plan takes for one."""
+    folder.checkpoint(step).mkdir(parents=True)
+    ZipFile(folder.checkpoint(step) / "data.pt", "w").close()
 
 
 def configured(values, *groups):

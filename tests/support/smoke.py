@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -155,3 +156,17 @@ def assert_lag_reaches(run, lag):
     assert max(run.series("training/off_policy/trajectory_staleness_worst/max")) == lag
     # The old policy stays put while a rollout's updates move the current one.
     assert max(run.series("actor/probs_ratio_max")) > 1.05
+
+
+def assert_no_prompt_is_lost(dumps, steps, lag):
+    """For the tiny task. Of the prompts that were drawn, only the last `lag` batches can be waiting."""
+    trained = Counter(
+        json.loads(line)["input"]
+        for step in range(1, steps + 1)
+        for line in (dumps / f"{step}.jsonl").read_text().splitlines()
+    )
+    prompts, batch, samples = 56, 8, 8
+    assert trained.total() == steps * batch * samples
+    due, drawn = (steps - lag) * batch // prompts, -(-(steps + lag) * batch // prompts)
+    times = [rows / samples for rows in trained.values()] + [0] * (prompts - len(trained))
+    assert due <= min(times) <= max(times) <= drawn

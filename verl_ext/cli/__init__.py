@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from verl_ext.cli import audit, compare, data, export, listing, study, train
+from verl_ext.common.wording import printable_lines
 from verl_ext.errors import RunFailed, UsageError
 
 app = typer.Typer(
@@ -27,13 +28,15 @@ def _short_errors() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(printable_lines(f"error: {error}"), err=True)
         raise typer.Exit(2) from None
     except RunFailed as error:
-        typer.echo(str(error), err=True)
+        typer.echo(printable_lines(str(error)), err=True)
         raise typer.Exit(error.exit_code) from None
 
 
-for _command in (train.train, data.data, study.study, compare.compare, audit.audit, export.export):
+# So that Hydra's options, from a user's script, get an answer of ours.
+app.command(context_settings={"ignore_unknown_options": True})(_short_errors()(train.train))
+for _command in (data.data, study.study, compare.compare, audit.audit, export.export):
     app.command()(_short_errors()(_command))
 app.command("list")(listing.list_algorithms)

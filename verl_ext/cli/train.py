@@ -1,5 +1,6 @@
 import gc
 import os
+from dataclasses import replace
 
 from typer import Argument, Option
 
@@ -16,6 +17,8 @@ def train(
     Reads MODEL_PATH, RUN_DIR, DEVICE, TRAIN_BACKEND, INFER_BACKEND, MODE, MAX_LAG, NNODES, NGPUS_PER_NODE,
     ROLLOUT_TP, TRAIN_TP, TRAIN_PP, TRAIN_EP, TRAIN_FILE, VAL_FILE and REWARD.
     """
+    # A third of the time of verl's import goes into collections that find nothing.
+    gc.disable()
     use_one_arena()
     shorten_spinning()
     from verl_ext.launch.display.terminal import captured_chatter, interruptible
@@ -25,8 +28,12 @@ def train(
     with interruptible("The same command goes on from the last checkpoint."), captured_chatter() as chatter:
         launch = read_launch(algorithm, overrides or [], os.environ, count_gpus())
         prepare_environment(launch)
+        from verl_ext.integration.seams import check_version
+
+        launch = replace(launch, warnings=[*check_version(), *launch.warnings])
         from verl_ext.launch.train import show_dry_run, train
 
         # Or the collector walks all that was imported again and again, and for a second at the exit.
         gc.freeze()
+        gc.enable()
         (show_dry_run if dry_run else train)(launch, chatter)

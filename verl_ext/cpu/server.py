@@ -2,7 +2,8 @@
 
 import asyncio
 import random
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from verl_ext.errors import UsageError
 # How long to wait for a further request: when none is promised, and when one is but may have failed.
 _QUIET_SECONDS = 0.05
 _PROMISED_SECONDS = 10.0
+_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _PARAMETERS = {"temperature", "top_k", "top_p", "logprobs", "seed", "submission", "repetition_penalty"}
 _PARAMETERS |= {"max_tokens", "max_new_tokens", "stop_token_ids", "ignore_eos"}
 
@@ -132,6 +134,16 @@ class CpuServer:
     def _load(self, bucket: Bucket) -> None:
         weights = self._model.state_dict()
         for name, tensor in unpack(bucket):
-            if name not in weights:
-                raise UsageError(f"The CPU engine cannot place the weight {name}. It runs dense text models.")
-            weights[name].copy_(tensor)
+            _place_of(name, weights).copy_(tensor)
+
+
+def _place_of(name: str, weights: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """verl sends each expert's matrices apart, where transformers stacks them."""
+    if name in weights:
+        return weights[name]
+    if (found := _EXPERT.fullmatch(name)) is None or f"{found[1]}.down_proj" not in weights:
+        raise UsageError(f"The CPU engine cannot place the weight {name}. Take another model, or GPUs.")
+    experts, expert, matrix = found.groups()
+    if matrix == "down":
+        return weights[f"{experts}.down_proj"][int(expert)]
+    return weights[f"{experts}.gate_up_proj"][int(expert)].chunk(2)[matrix == "up"]

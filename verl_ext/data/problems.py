@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -15,6 +15,7 @@ from verl_ext.errors import UsageError
 # JSON rows may lack a key, so the columns are those of this many.
 _ROWS_FOR_COLUMNS = 100
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"}
+_MEDIA_FILE = re.compile(r"^(data|https?):|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\b", re.IGNORECASE)
 _WORKED_SOLUTION = re.compile(r"(?:^|\s)####[ \t]*([^\n#]+)$")
 
 
@@ -105,6 +106,11 @@ def _cleaned(number: int, record: Record, columns: Columns, account: Account) ->
         messages[-1]["content"] += f"\n\n{context}"
     answer = _take(others, columns.answer)
     answer = as_text(answer.get("ground_truth", answer) if isinstance(answer, dict) else answer)
+    for name in (name for name, value in others.items() if _is_media(name, value)):
+        raise Ambiguous(
+            f"the column {name!r} holds media, which the prompt would lack. Remove it, or give the rows "
+            "in verl's columns: prompt, reward_model, and images or videos"
+        )
     if system := as_text(_take(others, columns.system)):
         messages.insert(0, {"role": "system", "content": system})
     if messages and messages[-1]["role"] == "assistant":
@@ -135,6 +141,12 @@ def _as_it_is(number: int, record: Record, _columns: Columns, _account: Account)
     truth = reward["ground_truth"]
     answer = "" if truth is None else str(truth)
     return Problem(number, record.place, messages, answer, values, _key(messages))
+
+
+def _is_media(name: str, value: Any) -> bool:
+    if plain_name(name) not in ("image", "imageurl", "imagepath", "video", "audio"):
+        return False
+    return bool(_MEDIA_FILE.search(value) if isinstance(value, str) else isinstance(value, Sized) and value)
 
 
 def _take(values: dict[str, Any], column: str | None) -> Any:

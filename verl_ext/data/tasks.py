@@ -10,16 +10,26 @@ from verl_ext.data.readers.arrow import read_hub
 from verl_ext.errors import UsageError, unknown_name
 
 TASK_PREFIX = "task:"
-TASK_FILES = ("task:largest/train", "task:largest/val", "task:gsm8k/train", "task:gsm8k/val")
+TASK_FILES = [
+    f"task:{task}/{split}" for task in ("largest", "gsm8k", "deepscaler") for split in ("train", "val")
+]
 
 _HELD_OUT, _TRAINED = 200, 4096
 
 
-def task_rows(name: str, gsm8k_source: str = "openai/gsm8k") -> list[dict[str, Any]]:
+def task_rows(
+    name: str,
+    gsm8k_source: str = "openai/gsm8k",
+    deepscaler_source: str = "agentica-org/DeepScaleR-Preview-Dataset",
+) -> list[dict[str, Any]]:
     if name not in TASK_FILES:
         raise unknown_name("data file", name, TASK_FILES)
     task, split = name.removeprefix(TASK_PREFIX).split("/")
-    problems = _largest(split) if task == "largest" else _gsm8k(split, gsm8k_source)
+    problems = {
+        "largest": _largest(split),
+        "gsm8k": _gsm8k(split, gsm8k_source),
+        "deepscaler": _deepscaler(split, deepscaler_source),
+    }[task]
     return [
         {
             "data_source": task,
@@ -49,6 +59,16 @@ def _gsm8k(split: str, source: str) -> Iterator[tuple[Messages, str]]:
     for problem in gsm8k_problems(source, split):
         question = f'{problem["question"]}\n\nThink step by step, then give the final number after "####".'
         yield [{"role": "user", "content": question}], problem["answer"].rpartition("####")[2].strip()
+
+
+def _deepscaler(split: str, source: str) -> Iterator[tuple[Messages, str]]:
+    """Competition problems (Luo et al., "DeepScaleR", 2025). The set has no test split."""
+    rows = (record.values for record in read_hub(source, None)[0].records)
+    problems = sorted({row["problem"]: row["answer"] for row in rows if row["answer"]}.items())
+    random.Random(0).shuffle(problems)
+    for problem, answer in problems[slice(_HELD_OUT) if split == "val" else slice(_HELD_OUT, None)]:
+        question = f"{problem}\n\nThink step by step, then give the final answer in \\boxed{{}}."
+        yield [{"role": "user", "content": question}], answer
 
 
 def gsm8k_problems(source: str, split: str) -> list[dict[str, str]]:

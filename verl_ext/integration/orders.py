@@ -12,6 +12,9 @@ from verl_ext.configs.settings import NO_SAVINGS, Savings
 
 _WHOLE_BATCH, _BY_ROW = "verl_ext_orders", "old_policy"
 
+# Stands for a `pred` of None on its way through verl's validation metrics.
+NO_VOTE = "\0no vote"
+
 
 class OldPolicy(str, Enum):
     """What a row's `old_log_probs` hold."""

@@ -63,16 +63,48 @@ def _completed_config(config_utils: ModuleType) -> None:
 
 
 def _copied_old_policy(fsdp_utils: ModuleType) -> None:
-    """The asynchronous trainer keeps its old policy with `.cpu()`, which on a CPU is the live weights."""
+    """The asynchronous trainer keeps its old policy with `.cpu()`, which copies no weight that is there."""
     stock = fsdp_utils.fsdp2_sharded_save_to_cpu
 
     def fsdp2_sharded_save_to_cpu(model: Any) -> Any:
         shards, spec = stock(model)
-        if fsdp_utils.get_device_name() == "cpu":
-            shards = {name: (tensor.clone(), placement) for name, (tensor, placement) in shards.items()}
+        for name, weight in model.named_parameters():
+            if getattr(weight, "_local_tensor", weight).is_cpu:
+                shards[name] = shards[name][0].clone(), shards[name][1]
         return shards, spec
 
     _replace(fsdp_utils, "fsdp2_sharded_save_to_cpu", fsdp2_sharded_save_to_cpu)
+
+
+def _users_estimators_first(core_algos: ModuleType) -> None:
+    """`register_adv_est` refuses a name that is taken, and a user's script may have had one of ours first."""
+    stock = core_algos.register_adv_est
+
+    def register_adv_est(name_or_enum: Any) -> Any:
+        def register(function: Any) -> Any:
+            from verl_ext.integration.loss.estimator import our_estimator
+
+            name = getattr(name_or_enum, "value", name_or_enum)
+            if our_estimator(core_algos.ADV_ESTIMATOR_REGISTRY.get(name)):
+                del core_algos.ADV_ESTIMATOR_REGISTRY[name]
+                print(f"verl_ext: the estimator {name} is now yours, and no longer verl_ext's.")
+            return stock(name_or_enum)(function)
+
+        return register
+
+    _replace(core_algos, "register_adv_est", register_adv_est)
+
+
+def _no_answer_is_no_vote(metric_utils: ModuleType) -> None:
+    """The majority vote has no way to abstain."""
+    stock = metric_utils.calc_maj_val
+
+    def calc_maj_val(data: list[dict[str, Any]], vote_key: str, val_key: str) -> float:
+        from verl_ext.integration.orders import NO_VOTE
+
+        return stock([row for row in data if row[vote_key] != NO_VOTE] or data, vote_key, val_key)
+
+    _replace(metric_utils, "calc_maj_val", calc_maj_val)
 
 
 def _cpu_rollout(rollout: ModuleType) -> None:
@@ -127,6 +159,8 @@ PATCHES = (
     ("verl.utils.metric.utils", _weighted_metrics),
     ("verl.utils.config", _completed_config),
     ("verl.utils.fsdp_utils", _copied_old_policy),
+    ("verl.trainer.ppo.core_algos", _users_estimators_first),
+    ("verl.trainer.ppo.metric_utils", _no_answer_is_no_vote),
     ("verl.workers.rollout", _cpu_rollout),
     ("transfer_queue.interface", _private_queue),
     ("verl.workers.rollout.vllm_rollout.bucketed_weight_transfer", _private_weight_socket),

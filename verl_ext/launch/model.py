@@ -65,11 +65,12 @@ def token_counter(model: str, trust_remote_code: bool, options: dict[str, Any]) 
     return count_tokens
 
 
-def model_settings(name: str) -> dict[str, Any]:
-    """A model's config.json, if it is on this machine already."""
-    folder = _on_disk(name, "config.json")
-    file = folder and folder / "config.json"
-    return json.loads(file.read_bytes()) if file and file.is_file() else {}
+def model_settings(name: str, download: bool) -> dict[str, Any]:
+    """A model's config.json. Empty if it is out of reach, which is for other checks to report."""
+    with suppress(ValueError, OSError):
+        if folder := _on_disk(name, "config.json") or (download and _download(name, ["config.json"])):
+            return json.loads((folder / "config.json").read_bytes())
+    return {}
 
 
 def count_parameters(name: str) -> int | None:

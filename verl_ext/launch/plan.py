@@ -12,6 +12,7 @@ from verl_ext.integration.config.checks import check_config
 from verl_ext.integration.config.compose import compose_config, plain, with_values
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.launch.checks.machine import check_machine
+from verl_ext.launch.checks.model import check_model
 from verl_ext.launch.checks.reward import check_reward
 from verl_ext.launch.machine import fit_to_machine
 from verl_ext.launch.processes.ray_setup import place
@@ -63,7 +64,12 @@ def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
         kept = earlier_defaults(settings_of_run(saved), today.settings, today.origin)
         config = with_values(config, kept)
 
-    warnings = [*check_config(config, launch.named), *check_machine(config, launch, dry_run), *slower]
+    warnings = [
+        *launch.warnings,
+        *check_config(config, launch.named),
+        *check_machine(config, launch, dry_run),
+    ]
+    warnings += [*check_model(config, dry_run), *slower]
     warnings += [f"this run keeps {key}={value}, the default when it began." for key, value in kept.items()]
     # After the quick checks, because a large file takes minutes to read.
     data = read_user_data(config, launch, dry_run)

@@ -26,6 +26,7 @@ from verl_ext.launch.processes.ray_setup import LocalRay, local_ray, ray_session
 from verl_ext.launch.variables import Launch
 from verl_ext.runs.curves import plot_curves
 from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.resume import last_step
 
 _PACKAGES = "megatron-core ray sglang torch transferqueue transformers verl verl-ext vllm"
 
@@ -41,10 +42,10 @@ def train(launch: Launch, chatter: Chatter) -> None:
     with local_ray(launch, import_worker_modules) as local:
         _show_plan(plan := make_plan(launch, dry_run=False), console := chatter.console)
         folder = run_folder(plan.config)
-        first = folder.last_checkpoint()
-        if plan.steps is not None and first >= plan.steps:
-            remedy = "For more, raise trainer.total_training_steps."
-            console.print(f"\nThis run has finished its {first} steps. {remedy}")
+        first, metrics = folder.last_checkpoint(), folder.read_metrics()
+        if first >= (last := last_step(plan.settings, metrics)):
+            limit = "trainer.total_training_steps" if last == plan.steps else "trainer.total_epochs"
+            console.print(f"\nThis run has finished its {first} steps. For more, raise {limit}.")
             return show_result(console, folder)
         if folder.path.exists():
             # Said first: the memory that another run on this folder holds is not the user's problem.
@@ -53,7 +54,8 @@ def train(launch: Launch, chatter: Chatter) -> None:
         job = _job_config(plan)
         with folder.lock():
             _begin(plan, folder, chatter)
-            console.print(f"\nGoing on from step {first}." if first else "")
+            again = "\nNo step was saved, so the run starts again." * any(metrics)
+            console.print(f"\nGoing on from step {first}." if first else again)
             with show_progress(console, folder, plan.settings):
                 _run(job, folder, local)
             return show_result(console, folder)
@@ -101,13 +103,13 @@ def _run(job: DictConfig, folder: RunFolder, local: LocalRay | None) -> None:
             run_job(job)
     # Ray turns SIGTERM into SystemExit.
     except (KeyboardInterrupt, SystemExit):
-        raise RunFailed(f"Stopped. {_how_to_go_on(folder)}", exit_code=130) from None
+        raise RunFailed(f"Stopped. The {_how_to_go_on(folder)}", exit_code=130) from None
     except Exception as error:
         cause = explain_failure(error, folder, log_start)
         folder.drop_unfinished_checkpoint()
         with suppress(OSError):
             traceback.print_exc()
-        raise RunFailed(f"{cause}\n{_how_to_go_on(folder)}") from error
+        raise RunFailed(f"{cause}\nOnce that cause is gone, the {_how_to_go_on(folder)}") from error
     finally:
         with suppress(OSError):
             if metrics := folder.read_metrics():
@@ -115,4 +117,4 @@ def _run(job: DictConfig, folder: RunFolder, local: LocalRay | None) -> None:
 
 
 def _how_to_go_on(folder: RunFolder) -> str:
-    return f"The same command goes on from step {folder.last_checkpoint()}."
+    return f"same command goes on from step {folder.last_checkpoint()}."

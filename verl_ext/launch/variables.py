@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from verl_ext.common.overrides import by_key, literal
 from verl_ext.common.user_code import absolute
 from verl_ext.configs.catalog import choices
+from verl_ext.configs.older_keys import in_todays_words
 from verl_ext.errors import UsageError, unknown_name
 from verl_ext.rewards import graders
 
@@ -18,6 +19,14 @@ _GROUPS = {"DEVICE": "hardware", "TRAIN_BACKEND": "backend", "INFER_BACKEND": "e
 _PATHS = {"MODEL_PATH": "actor_rollout_ref.model.path", "RUN_DIR": "verl_ext.run_dir"}
 # For a plan made on a machine that has none.
 GPUS_IN_A_NODE = 8
+# The options with which a script names one of verl's own config files, and the override for each.
+_VERLS_CONFIGS = {
+    "--config-path=config": "",
+    "--config-path=./config": "",
+    "--config-name=ppo_trainer": "",
+    "--config-name=ppo_megatron_trainer": "model_engine=megatron",
+}
+_OR_SCRIPT = "Or keep your script, and select the objective there with policy_loss.loss_mode."
 
 VARIABLES = (*_GROUPS, *_PATHS, *_MEGATRON_SIZES, "NNODES", "NGPUS_PER_NODE", "ROLLOUT_TP", "MAX_LAG")
 VARIABLES += ("TRAIN_FILE", "VAL_FILE", "REWARD")
@@ -35,6 +44,7 @@ class Launch:
     """The address of the user's Ray cluster. None for a local run, which starts a Ray of its own."""
     train_file: str | None = None
     val_file: str | None = None
+    warnings: Sequence[str] = ()
 
     @property
     def named(self) -> Collection[str]:
@@ -51,7 +61,12 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
     if algorithm not in choices("algorithm"):
         raise unknown_name("algorithm", algorithm, choices("algorithm"))
     variables = {name: environ[name] for name in VARIABLES if environ.get(name)}
+    arguments, warnings = in_todays_words(_without_hydras_own(arguments))
     given = by_key(arguments)
+    if (engine := given.get("model_engine", "dp")) not in ("dp", "megatron"):
+        raise UsageError(
+            f"The launchers train with FSDP or Megatron. Remove model_engine={engine}. {_OR_SCRIPT}"
+        )
 
     def group(variable: str, default: str) -> str:
         name = _GROUPS[variable]
@@ -62,7 +77,7 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
 
     device = group("DEVICE", "gpu" if gpus else "cpu")
     on_cpu = device == "cpu"
-    backend, mode = group("TRAIN_BACKEND", "fsdp2"), group("MODE", "sync")
+    backend, mode = group("TRAIN_BACKEND", "fsdp2" if engine == "dp" else engine), group("MODE", "sync")
     engine = group("INFER_BACKEND", "cpu" if on_cpu else "vllm")
     if on_cpu and backend != "fsdp2":
         raise UsageError(
@@ -86,8 +101,21 @@ def read_launch(algorithm: str, arguments: Sequence[str], environ: Mapping[str, 
     usual = "local" if given.get("trainer.nnodes", str(nodes)) == "1" else "auto"
     address = given.get("ray_kwargs.ray_init.address") or environ.get("RAY_ADDRESS") or usual
     overrides = [f"{key}={literal(value)}" for key, value in settings.items()]
-    cluster, files = None if address == "local" else address, map(variables.get, ("TRAIN_FILE", "VAL_FILE"))
-    return Launch(algorithm, [*overrides, *arguments], on_cpu, gpus, cluster, *files)
+    cluster, files = (
+        None if address == "local" else address,
+        (variables.get("TRAIN_FILE"), variables.get("VAL_FILE")),
+    )
+    return Launch(algorithm, [*overrides, *arguments], on_cpu, gpus, cluster, *files, warnings)
+
+
+def _without_hydras_own(arguments: Sequence[str]) -> list[str]:
+    words = [_VERLS_CONFIGS.get(word.removesuffix(".yaml"), word) for word in arguments]
+    for option in (word for word in words if word.startswith(("-", "hydra.searchpath"))):
+        raise UsageError(
+            f"The launchers take overrides and --dry-run, and no {option.partition('=')[0]}. "
+            f"In place of a config file, give its keys as overrides. {_OR_SCRIPT}"
+        )
+    return list(filter(str.strip, words))
 
 
 def _task(variables: Mapping[str, str], given: Mapping[str, str], on_cpu: bool) -> str:

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
+from datasets import Dataset
 from omegaconf import OmegaConf
 
 from verl_ext.errors import UsageError
-from verl_ext.integration.trainer.sampling import Sampling
+from verl_ext.integration.trainer.sampling import Sampling, check_media
 
 DATA = OmegaConf.create({"train_batch_size": 4, "max_response_length": 5, "max_prompt_length": 7})
 
@@ -38,3 +41,13 @@ def test_dropped_rows_are_put_down_to_the_limit():
         .describe_dropped(2, "training")
         .startswith("2 training rows dropped: the prompt has more than data.max_prompt_length=7 tokens")
     )
+
+
+def test_rows_with_pictures_need_a_model_and_an_engine_that_take_them():
+    def dataset(*cells):
+        return SimpleNamespace(dataframe=Dataset.from_dict({"pictures": cells}), image_key="pictures")
+
+    check_media(dataset([], ["cat.png"]), takes_media=True)
+    check_media(dataset([], []), takes_media=False)
+    with pytest.raises(UsageError, match="a column 'pictures', and this model or engine reads only text"):
+        check_media(dataset([], ["cat.png"]), takes_media=False)

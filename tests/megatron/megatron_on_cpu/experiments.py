@@ -29,6 +29,7 @@ TWO_RANKS = {
     "tensor parallel": ("megatron.tensor_model_parallel_size=2",),
     "pipeline parallel": ("megatron.pipeline_model_parallel_size=2",),
 }
+SKIPPING = ("data parallel", "tensor parallel")
 
 
 def run_experiments(model, folder):
@@ -41,6 +42,7 @@ def run_experiments(model, folder):
     run, sharded_run = folder / "default", folder / "shards"
     two = {
         **comparisons(TWO_RANKS),
+        **{f"NaN, {name}": (jobs.step_on_nan, model, folder / name, *TWO_RANKS[name]) for name in SKIPPING},
         "steps": (jobs.train_and_save, model, run),
         "resumed": (jobs.resume, model, run),
         "resumed as verl does": (jobs.resume, model, run, "optim.use_checkpoint_opt_param_scheduler=false"),
@@ -51,12 +53,6 @@ def run_experiments(model, folder):
         "fsdp": (jobs.fsdp_outcomes, model, whole),
         **comparisons(ONE_RANK),
         "betas": (jobs.adam_betas, model, "optim.betas=[0.8,0.95]"),
-        "NaN": (jobs.step_on_nan, model),
-        "NaN unchecked": (
-            jobs.step_on_nan,
-            model,
-            "megatron.override_ddp_config.check_for_nan_in_grad=false",
-        ),
         "merged": (jobs.export_with_megatron, sharded_run),
     }
     return on_ranks(2, folder, jobs.run_all, two) | on_ranks(1, folder, jobs.run_all, one)

@@ -47,16 +47,13 @@ def adam_betas(model, *overrides):
     return {tuple(group["betas"]) for group in worker.engine.optimizer.param_groups}
 
 
-def step_on_nan(model, *overrides):
-    """The error, if any, and the weights after a step of verl's own loss, which lets a NaN through."""
-    from megatron_on_cpu.worker import launcher_config, megatron_weights, megatron_worker
+def step_on_nan(model, run, *overrides):
+    """A step of verl's own loss, which lets one row's NaN through, and then a sound one."""
+    from megatron_on_cpu.worker import launcher_config, megatron_worker
 
-    worker = megatron_worker(launcher_config(model, *overrides))
-    try:
-        _step(worker, Case("vanilla", advantages=(float("nan"),) * 8))
-    except RuntimeError as error:
-        return str(error), megatron_weights(worker)
-    return None, megatron_weights(worker)
+    worker = megatron_worker(launcher_config(model, "optim.lr=0.01", *overrides))
+    poisoned = Case("vanilla", advantages=(1.0,) * 7 + (float("nan"),), orders={"run_dir": run, "step": 3})
+    return _step(worker, poisoned), _step(worker, Case("vanilla", orders={"run_dir": run}))
 
 
 def train_and_save(model, run, shards_only=False):

@@ -19,7 +19,7 @@ def stand_in_for_gpu():
     cuda_stand_in.install()
     transformer_engine_stand_in.install()
     # verl registers the engine for CUDA alone.
-    os.environ["VERL_ENGINE_DEVICE"] = "cuda"
+    os.environ.update(VERL_ENGINE_DEVICE="cuda", VERL_ENGINE_VENDOR="verl_ext")
 
 
 def launcher_config(model, *overrides):

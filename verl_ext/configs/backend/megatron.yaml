@@ -14,8 +14,8 @@ actor_rollout_ref:
         recompute_method: uniform
         recompute_num_layers: 1
       override_ddp_config:
-        # FSDP skips an update whose gradient is not finite. Megatron would apply it, so stop the run.
-        check_for_nan_in_grad: true
+        # It would stop the run, where our engine skips the update.
+        check_for_nan_in_grad: false
     optim:
       # Or a resumed run starts its learning-rate schedule again, warm-up included.
       use_checkpoint_opt_param_scheduler: true

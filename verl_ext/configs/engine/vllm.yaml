@@ -4,6 +4,5 @@ actor_rollout_ref:
     name: vllm
     engine_kwargs:
       vllm:
-        # The longest that fits. verl asks for the model's whole context, and vLLM refuses to start unless
-        # its cache can hold one such sequence: 4.4 GiB for Qwen3-1.7B, however short the run's are.
-        max_model_len: -1
+        # Unless it is set here or on the rollout, the longest prompt and response.
+        max_model_len: null

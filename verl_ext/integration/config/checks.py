@@ -2,19 +2,31 @@
 
 import inspect
 from collections.abc import Collection, Iterator
+from copy import deepcopy
+from dataclasses import fields
+from importlib.util import find_spec
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from verl.experimental.reward_loop.reward_manager.registry import REWARD_MANAGER
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass, validate_config
 from verl.utils.import_utils import import_external_libs
 from verl.utils.tracking import Tracking
+from verl.workers.config import HFModelConfig
 
-from verl_ext.algorithms.estimators import ESTIMATORS
 from verl_ext.algorithms.window import AGGREGATIONS
 from verl_ext.common.user_code import load_function
 from verl_ext.errors import UsageError, root_cause, unknown_name
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, guard_settings, is_async
+from verl_ext.integration.config.facts import (
+    ACTOR,
+    ROLLOUT,
+    absent_reward_file,
+    guard_settings,
+    is_async,
+    selected_estimator,
+)
+from verl_ext.integration.config.idle import idle_settings
 from verl_ext.integration.config.objective import check_objective
 from verl_ext.integration.config.sizes import check_sizes
 
@@ -26,6 +38,10 @@ _COUNTS = (
 )
 _OPTIONAL_COUNTS = ("trainer.total_training_steps", f"{ACTOR}.ppo_micro_batch_size_per_gpu")
 _NUMBERS = (f"{ACTOR}.optim.lr", f"{ACTOR}.kl_loss_coef", f"{ROLLOUT}.temperature", f"{ROLLOUT}.top_p")
+_WHOLE_NUMBERS = (f"{ROLLOUT}.top_k", "trainer.save_freq", "trainer.test_freq")
+_KL = [f"{name}{end}" for name in ("kl", "k1", "abs", "mse", "k2", "low_var_kl", "k3") for end in ("", "+")]
+# verl's current trainer does not hand them what they need.
+_LEGACY_ESTIMATORS = {"remax": "a greedy baseline", "gdpo": "the reward's components"}
 
 
 def check_values(config: DictConfig) -> None:
@@ -37,6 +53,9 @@ def check_values(config: DictConfig) -> None:
         value = OmegaConf.select(config, key)
         if type(value) not in (int, float) or not value >= 0:
             raise UsageError(f"{key}={value} must be a number, 0 or more.")
+    for key in _WHOLE_NUMBERS:
+        if type(value := OmegaConf.select(config, key)) is not int:
+            raise UsageError(f"{key}={value} must be a whole number, or -1 to turn it off.")
 
 
 def check_config(config: DictConfig, named: Collection[str]) -> list[str]:
@@ -47,11 +66,11 @@ def check_config(config: DictConfig, named: Collection[str]) -> list[str]:
         raise UsageError(conflict)
     warnings = check_objective(config, named)
     _run_verls_checks(config)
-    return warnings
+    return [*warnings, *idle_settings(config, named)]
 
 
 def _check_names(config: DictConfig) -> None:
-    actor = config.actor_rollout_ref.actor
+    actor, algorithm = config.actor_rollout_ref.actor, config.algorithm
     try:
         # A user's own loss may be registered there.
         import_external_libs(config.actor_rollout_ref.model.external_lib)
@@ -65,10 +84,18 @@ def _check_names(config: DictConfig) -> None:
         (f"{ROLLOUT}.name", config.actor_rollout_ref.rollout.name, ("cpu", "vllm", "sglang", "trtllm")),
         *(("trainer.logger", logger, Tracking.supported_backend) for logger in loggers),
     ]
+    names += [(f"{ACTOR}.kl_loss_type", actor.kl_loss_type, _KL)] * bool(actor.use_kl_loss)
+    names += [("algorithm.kl_penalty", algorithm.kl_penalty, _KL)] * bool(algorithm.use_kl_in_reward)
+    if (manager := config.reward.reward_manager).source == "register":
+        names.append(("reward.reward_manager.name", manager.name, REWARD_MANAGER))
+    # verl builds these dataclasses only in a worker, as they load the tokenizer.
+    for section in ("actor_rollout_ref.model", *["critic.model"] * need_critic(config)):
+        for key in set(OmegaConf.select(config, section)) - {field.name for field in fields(HFModelConfig)}:
+            raise UsageError(f"verl has no key {section}.{key}. Remove it.")
     for key, value, known in names:
         if value not in known:
             raise unknown_name(key, str(value), known)
-    if (reward := guard_settings(config)) is not None:
+    if (reward := guard_settings(config)) and not absent_reward_file(config):
         try:
             load_function(reward["function"])
         except UsageError as error:
@@ -101,9 +128,23 @@ def _conflicts(config: DictConfig) -> Iterator[str]:
         yield "The CPU engine takes whole weights. Set actor_rollout_ref.model.lora.merge=true."
     if is_async(config) and rollout.checkpoint_engine.backend == "naive":
         yield f"MODE=async sends weights between workers. Set {ROLLOUT}.checkpoint_engine.backend=nccl."
+    if is_async(config) and actor.strategy == "fsdp2" and not actor.fsdp_config.reshard_after_forward:
+        yield f"MODE=async swaps sharded weights. Remove {ACTOR}.fsdp_config.reshard_after_forward=false."
+    if needed := _LEGACY_ESTIMATORS.get(estimator := config.algorithm.adv_estimator):
+        yield f"algorithm.adv_estimator={estimator} needs {needed}, which verl's trainer lacks. Use group."
+    if "optimal_token_baseline" in estimator and not actor.calculate_sum_pi_squared:
+        yield f"algorithm.adv_estimator={estimator} needs {ACTOR}.calculate_sum_pi_squared=true."
+    if config.reward.reward_model.enable and config.reward.reward_model.rollout.get("name", "???") == "???":
+        yield "A reward model needs an engine. Set reward.reward_model.rollout.name to vllm or sglang."
+    chunk, refills = (
+        config.data.get("gen_batch_size"),
+        is_async(config) or config.algorithm.filter_groups.enable,
+    )
+    if chunk and not refills and config.data.train_batch_size % chunk:
+        yield f"data.gen_batch_size={chunk} must divide data.train_batch_size. Change or remove it."
     if rollout.temperature == 0:
         yield f"At {ROLLOUT}.temperature=0 a prompt's samples are all equal, so nothing is learned. Raise it."
-    if rollout.n == 1 and config.algorithm.adv_estimator in ESTIMATORS:
+    if rollout.n == 1 and selected_estimator(config):
         yield f"With {ROLLOUT}.n=1 every group advantage is 0, and nothing is learned. Set it to 2 or more."
 
 
@@ -112,7 +153,8 @@ def _run_verls_checks(config: DictConfig) -> None:
     section = "the config"
     try:
         # Unwrapped: our patch completes the config of verl's own scripts, and this one is complete.
-        inspect.unwrap(validate_config)(config, need_reference_policy(config), need_critic(config))
+        roles = need_reference_policy(config), need_critic(config)
+        inspect.unwrap(validate_config)(_without_what_needs_this_machine(config), *roles)
         section = ROLLOUT
         omega_conf_to_dataclass(config.actor_rollout_ref.rollout)
         section = "actor_rollout_ref.ref"
@@ -120,3 +162,12 @@ def _run_verls_checks(config: DictConfig) -> None:
         omega_conf_to_dataclass(ref.get("megatron") or ref.fsdp_config)
     except Exception as error:
         raise UsageError(f"verl refuses {section}: {root_cause(error)}") from error
+
+
+def _without_what_needs_this_machine(config: DictConfig) -> DictConfig:
+    """verl would load the critic's model, and ask vLLM for its LoRA ranks."""
+    with read_write(copy := deepcopy(config)), open_dict(copy):
+        copy.critic.model.pop("_target_", None)
+        if find_spec("vllm") is None:
+            copy.actor_rollout_ref.model.lora_rank = copy.actor_rollout_ref.model.lora.rank = 0
+    return copy

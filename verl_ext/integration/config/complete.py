@@ -4,20 +4,34 @@ from collections.abc import Collection
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf, open_dict
+from transformers import PretrainedConfig
 
 from verl_ext.common.user_code import absolute, load_module
 from verl_ext.configs.settings import read_settings
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, is_async, selected_objective
+from verl_ext.integration.config.facts import (
+    ACTOR,
+    ROLLOUT,
+    absent_reward_file,
+    guard_settings,
+    is_async,
+    selected_estimator,
+    selected_objective,
+)
 from verl_ext.integration.config.sizes import rollout_ranks
 from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS, OpenPolicyLossConfig
 from verl_ext.released import current_path
 
 
-def complete_paths(config: DictConfig) -> None:
+def complete_paths(config: DictConfig, named: Collection[str]) -> None:
     for section, key in ((config.verl_ext, "run_dir"), (config.trainer, "default_local_dir")):
         section[key] = str(Path(str(section[key])).expanduser().resolve())
     function = config.reward.custom_reward_function
     function.path = function.path and current_path(str(function.path))
+    given = {key.removeprefix("reward.custom_reward_function.") for key in named}
+    if given & {"path", "name"} == {"path"} and (reward := guard_settings(config)):
+        module = absent_reward_file(config) or load_module(reward["function"].rpartition(":")[0])
+        # A script that gives only the file counts on verl's default name.
+        function.name = function.name if hasattr(module, function.name) else "compute_score"
 
 
 def select_loss(config: DictConfig, named: Collection[str], default_loss: object) -> None:
@@ -27,7 +41,7 @@ def select_loss(config: DictConfig, named: Collection[str], default_loss: object
         policy_loss.module = absolute(policy_loss.module)
         load_module(policy_loss.module)
     chosen = f"{ACTOR}.policy_loss.loss_mode" in named or policy_loss.loss_mode != default_loss
-    if config.algorithm.adv_estimator == "reinforce" and not chosen:
+    if config.algorithm.adv_estimator == "reinforce" and selected_estimator(config) and not chosen:
         policy_loss.loss_mode = "reinforce"
     ours = OWN_KEYS & set(policy_loss) or selected_objective(config)
     if ours and set(policy_loss) - STOCK_KEYS and policy_loss.get("_target_", "").startswith("verl."):
@@ -60,14 +74,30 @@ def derive_sizes(config: DictConfig, named: Collection[str]) -> None:
         derived["trainer.v1.separate_async.num_warmup_batches"] = lag
         derived["trainer.v1.sampler.max_off_policy_threshold"] = lag + 1
         derived["trainer.v1.separate_async.parameter_sync_step"] = prompts // actor.ppo_mini_batch_size
-        if config.trainer.device == "cpu":
+        if actor.strategy == "fsdp2":
             # verl can swap the old policy in only while the weights are sharded.
             derived[f"{ACTOR}.fsdp_config.reshard_after_forward"] = True
         if rollout.name == "cpu":
             derived[f"{ROLLOUT}.checkpoint_engine.backend"] = "object_store"
             derived[f"{ROLLOUT}.checkpoint_engine.custom_backend_module"] = "verl_ext.cpu.transport"
+    if rollout.name == "vllm":
+        # verl asks for the model's whole context, and vLLM refuses to start unless its cache can hold that.
+        own = OmegaConf.select(rollout, "engine_kwargs.vllm.max_model_len") or 0
+        derived[f"{ROLLOUT}.max_model_len"] = (
+            own if own > 0 else rollout.prompt_length + rollout.response_length
+        )
     for key in derived.keys() - set(named):
         OmegaConf.update(config, key, derived[key])
     if rollout.name == "cpu":
         # One server for all ranks: a second copy of the model would only compete for the same cores.
         rollout.tensor_model_parallel_size = rollout_ranks(config)
+
+
+def fit_to_context(rollout: DictConfig, model: PretrainedConfig) -> str | None:
+    """Once the model's config is at hand. Returns a warning."""
+    context = getattr(model.get_text_config(), "max_position_embeddings", None)
+    if context is None or (longest := rollout.prompt_length + rollout.response_length) <= context:
+        return None
+    if rollout.max_model_len == longest:
+        rollout.max_model_len = context
+    return f"the model takes {context} tokens, and the longest prompt and response would have {longest}."

@@ -28,7 +28,7 @@ def compose_config(algorithm: str, overrides: Sequence[str], cpu_dtype: str) -> 
     named, recipe = by_key(overrides), group_settings("algorithm", algorithm)
     try:
         with open_dict(config):
-            complete_paths(config)
+            complete_paths(config, named)
             if read_settings(config).dtype == "auto":
                 config.verl_ext.dtype = cpu_dtype
             # Dynamic batching would ignore the size that the user just gave.
@@ -84,6 +84,8 @@ def _explain(error: HydraException, overrides: list[str]) -> str:
     if not message.startswith("Could not override"):
         return message
     key = message.split("'")[1]
+    if ".megatron." in key and "backend=megatron" not in overrides:
+        return f"{key} is a key of Megatron's. Set TRAIN_BACKEND=megatron, or remove it."
     known = flatten(OmegaConf.to_container(compose("train", group_choices(overrides))))  # type: ignore[arg-type]
     same_ending = sorted((name for name in known if name.endswith(f".{key}")), key=lambda n: "actor" not in n)
     nearest = same_ending or get_close_matches(key, known, n=1, cutoff=0.8)

@@ -3,10 +3,13 @@
 from pathlib import Path
 
 from omegaconf import DictConfig
-from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
+from verl.trainer.ppo.utils import need_critic
 
+from verl_ext.algorithms.estimators import Estimator
 from verl_ext.algorithms.objectives import Objective
 from verl_ext.configs.settings import read_settings
+from verl_ext.integration.loss.estimator import our_estimator
 from verl_ext.integration.loss.policy import PolicyLoss
 from verl_ext.rewards.guard import GuardSettings
 from verl_ext.runs.folder import RunFolder
@@ -17,6 +20,10 @@ ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 def selected_objective(config: DictConfig) -> Objective | None:
     loss = POLICY_LOSS_REGISTRY.get(config.actor_rollout_ref.actor.policy_loss.loss_mode)
     return loss.objective if isinstance(loss, PolicyLoss) else None
+
+
+def selected_estimator(config: DictConfig) -> Estimator | None:
+    return our_estimator(ADV_ESTIMATOR_REGISTRY.get(config.algorithm.adv_estimator))
 
 
 def run_folder(config: DictConfig) -> RunFolder:
@@ -32,6 +39,16 @@ def guard_settings(config: DictConfig) -> GuardSettings | None:
     module = path.removeprefix("pkg://").replace("/", ".") if path.startswith("pkg://") else path
     name = f"{module}:{function.name}"
     return GuardSettings(function=name, timeout_seconds=limits.timeout_seconds, processes=limits.processes)
+
+
+def absent_reward_file(config: DictConfig) -> str | None:
+    """It may be on the machine that a plan is for."""
+    path = str(config.reward.custom_reward_function.path).removeprefix("file://")
+    return path if path.endswith(".py") and not Path(path).expanduser().exists() else None
+
+
+def has_critic(config: DictConfig) -> bool:
+    return need_critic(config)
 
 
 def is_async(config: DictConfig) -> bool:

@@ -6,10 +6,9 @@ from typing import Any
 from omegaconf import DictConfig
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
-from verl_ext.algorithms.estimators import ESTIMATORS
 from verl_ext.algorithms.objectives import Objective
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, selected_objective
+from verl_ext.integration.config.facts import ACTOR, ROLLOUT, selected_estimator, selected_objective
 from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS
 from verl_ext.integration.loss.policy import ACTOR_SETTINGS, settings_of, thresholds_of
 
@@ -62,7 +61,7 @@ def check_objective(config: DictConfig, named: Collection[str]) -> list[str]:
         raise UsageError(
             f"This run needs the sampler's log-probabilities. Set {ROLLOUT}.calculate_log_probs=true."
         )
-    if config.algorithm.get("leave_one_out") and config.algorithm.adv_estimator not in ESTIMATORS:
+    if config.algorithm.get("leave_one_out") and selected_estimator(config) is None:
         raise UsageError("algorithm.leave_one_out needs algorithm.adv_estimator=group or reinforce.")
     return list(_warnings(objective, settings, actor, named))
 

@@ -6,9 +6,8 @@ from dataclasses import asdict, replace
 from omegaconf import DictConfig, OmegaConf
 from transformers import PretrainedConfig
 
-from verl_ext.algorithms.estimators import ESTIMATORS
 from verl_ext.configs.settings import Savings, read_settings
-from verl_ext.integration.config.facts import selected_objective
+from verl_ext.integration.config.facts import selected_estimator, selected_objective
 from verl_ext.integration.config.sizes import sequence_parallel_size
 
 # Text models whose attention is plain and whose logits are one linear layer. Each has a test.
@@ -38,8 +37,11 @@ def _obstacles(config: DictConfig, model: PretrainedConfig) -> Iterator[tuple[tu
     yield every, dropout or weights.lora.dropout, "with dropout, no two passes over a row are alike"
 
     yield rows, objective is None, "the loss is not one of verl_ext's"
+    built_in = objective and objective.formula.__module__.startswith("verl_ext.")
+    # They would take metrics out of the log of a run that has them today.
+    yield rows, actor.policy_loss.get("module") and not built_in, "the objective is from policy_loss.module"
     yield rows, algorithm.use_kl_in_reward, "the KL penalty in the reward needs every row's old policy"
-    yield rows, algorithm.adv_estimator not in ESTIMATORS, "the estimator is not group or reinforce"
+    yield rows, selected_estimator(config) is None, "the estimator is not group or reinforce"
 
     corrected = correction.get("rollout_is") or correction.get("rollout_rs")
     replay = OmegaConf.select(actor, f"{actor.strategy}.router_replay.mode")

@@ -14,7 +14,9 @@ def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str
     reward, settings = config.reward.custom_reward_function, read_settings(config)
     prompts = config.data.train_batch_size
     updates = prompts // actor.ppo_mini_batch_size * actor.ppo_epochs
-    steps = config.trainer.total_training_steps
+    steps, epochs = config.trainer.total_training_steps, config.trainer.total_epochs
+    length = count(steps, "step") if steps else count(epochs, "epoch")
+    length += f" or {count(epochs, 'epoch')}, whichever ends first" * (epochs < (steps or 0))
     advantage = [config.algorithm.adv_estimator]
     advantage += ["leave-one-out"] if config.algorithm.leave_one_out else []
     advantage += [] if config.algorithm.norm_adv_by_std_in_grpo else ["not divided by σ"]
@@ -34,8 +36,7 @@ def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str
         "advantage": ", ".join(advantage),
         "rollout": f"{prompts} prompts × {rollout.n} samples = {prompts * rollout.n} sequences, "
         f"{count(updates, 'update')} per rollout",
-        "length": f"{count(steps, 'step') if steps else count(config.trainer.total_epochs, 'epoch')}, "
-        f"learning rate {actor.optim.lr:g}{f', seed {config.seed}' * with_seed}",
+        "length": f"{length}, learning rate {actor.optim.lr:g}{f', seed {config.seed}' * with_seed}",
         "ranks": f"{device}: {ranks}, {rollout.name} rollout {sharing}",
         "folder": settings.run_dir,
     }

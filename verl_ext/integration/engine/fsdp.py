@@ -1,6 +1,6 @@
 """verl's FSDP engine, less the work that cannot change the gradient."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -17,12 +17,10 @@ from verl.utils.device import get_device_id
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
 from verl_ext.integration.engine.batches import idle_batch, merged, micro_batches, repeated_share
-from verl_ext.integration.engine.skips import Skips
+from verl_ext.integration.engine.skips import Loss, Skips
 from verl_ext.integration.orders import Orders
 from verl_ext.packing.layout import Packing
 from verl_ext.packing.projection import token_log_probs
-
-Loss = Callable[..., Any]
 
 PACKED_ATTENTION = "verl_ext_packed"
 # flash-attn is faster per token than attention over shared prompts, so sharing must save at least this share.
@@ -54,14 +52,8 @@ class Engine(FSDPEngineWithLMHead):
         return module
 
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
-        if (orders := Orders.of(data)).run_dir is None:
-            return super().train_batch(data, loss_function)
-        outputs = super().train_batch(data, partial(_with_contagious_nan, loss_function))
-        # In float16, overflows are how the scaler finds its scale.
         scaling = getattr(self, "scaler", None) is not None and self.scaler.get_scale() > 1
-        norm = 0 if scaling else outputs["metrics"].get("grad_norm", 0)
-        outputs["metrics"] |= self._skips.note(norm, data, orders)
-        return outputs
+        return self._skips.watch(super().train_batch, data, loss_function, scaling)
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         """Choose the rows and the micro-batches, and have verl run each."""
@@ -157,9 +149,3 @@ class CpuEngine(Engine):
 def _in_window(loss_function: Loss, window: dict[str, object], data: TensorDict, **rest: Any) -> Any:
     tu.assign_non_tensor(data, **window)
     return loss_function(data=data, **rest)
-
-
-def _with_contagious_nan(loss_function: Loss, **arguments: Any) -> Any:
-    """verl looks only at the gradient, which can be finite where the loss is not."""
-    loss, metrics = loss_function(**arguments)
-    return loss * torch.where(loss.isfinite(), 1.0, torch.nan), metrics

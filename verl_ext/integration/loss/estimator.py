@@ -1,6 +1,7 @@
 """One of our estimators behind verl's signature."""
 
 from collections.abc import Hashable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +41,11 @@ def estimate(
     )
     per_token *= advantages.unsqueeze(-1)
     return per_token, per_token
+
+
+def our_estimator(registered: object) -> Estimator | None:
+    """The one behind an entry of verl's registry. A user's may have taken its name."""
+    return registered.args[0] if isinstance(registered, partial) and registered.func is estimate else None
 
 
 def _has_tokens(mask: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from verl_ext.runs.checkpoint import seal
 from verl_ext.runs.folder import SAVED, RunFolder
 
 
@@ -17,6 +18,8 @@ class Recorder:
         if SAVED in data:
             self._folder.flush_checkpoint(step)
         self._folder.append_metrics(step, data)
+        if SAVED in data:
+            seal(self._folder.checkpoint(step))
         if self._keep and SAVED in data:
             self._folder.prune_checkpoints(self._keep)
 

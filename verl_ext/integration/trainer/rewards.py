@@ -70,6 +70,9 @@ class RewardFailures:
         if failed := list(filter(None, errors)):
             where = f"validation responses in step {step}, first: {failed[0]}"
             self._report(len(failed), rows, f"{where}. All are in {self._folder.validation_file(step)}")
+        if "score" in results:
+            # A reward that is a bare number has none, so the failures would be its only values.
+            results["score"] = list(results["reward"])
         accuracies = list(zip(errors, results.pop("acc", ()), strict=False))
         if any(acc is not None for error, acc in accuracies if not error):
             results["acc"] = [0.0 if error else acc for error, acc in accuracies]

@@ -44,6 +44,18 @@ class Sampling:
         return f"{count(rows, f'{split} row')} dropped: {cause}, or the chat template refuses it."
 
 
+def check_media(dataset: object, takes_media: bool) -> None:
+    """verl's data set would fail on the row, and the CPU engine would leave its pictures out."""
+    table = getattr(dataset, "dataframe", None)
+    for kind in () if takes_media else ("image", "video", "audio"):
+        column = getattr(dataset, f"{kind}_key", None)
+        if table is not None and column in getattr(table, "column_names", ()) and any(table[column]):
+            raise UsageError(
+                f"The data has a column {column!r}, and this model or engine reads only text. "
+                "Take a multimodal model on vLLM or SGLang, or remove the column."
+            )
+
+
 def check_enough_rows(rows: int, batch_size: int) -> None:
     if rows < batch_size:
         raise UsageError(

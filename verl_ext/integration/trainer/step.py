@@ -13,18 +13,30 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.seqlen_balancing import log_seqlen_unbalance
 
+from verl_ext.common.user_code import load_module
 from verl_ext.configs.settings import read_settings
+from verl_ext.integration.config.attention import (
+    NO_FLASH_ATTN,
+    expecting_flash_attn,
+    fall_back_to_sdpa,
+    workers_have_flash_attn,
+)
+from verl_ext.integration.config.complete import fit_to_context
 from verl_ext.integration.config.facts import guard_settings, run_folder
 from verl_ext.integration.config.savings import allowed_savings
 from verl_ext.integration.engine.skips import IN_A_ROW, report_skips
 from verl_ext.integration.liveness import check_workers
 from verl_ext.integration.orders import Orders
+from verl_ext.integration.seams import require_seams
 from verl_ext.integration.trainer import queue
+from verl_ext.integration.trainer.buffer import keep_in_order
 from verl_ext.integration.trainer.recorder import Recorder
 from verl_ext.integration.trainer.rewards import RewardFailures, set_failures_aside
-from verl_ext.integration.trainer.sampling import Sampling, check_enough_rows
+from verl_ext.integration.trainer.sampling import Sampling, check_enough_rows, check_media
+from verl_ext.integration.trainer.validation import for_metrics, for_saving
 from verl_ext.integration.trainer.windows import Windows
 from verl_ext.rewards import guard
+from verl_ext.runs.resume import STEPS_PER_EPOCH
 
 Logged = dict[str, float]
 
@@ -33,6 +45,7 @@ class Trainer(PPOTrainer):
     stock_mode: str
 
     def __init__(self, config: DictConfig) -> None:
+        require_seams()
         self._settings, self._folder = read_settings(config), run_folder(config)
         self._folder.path.mkdir(parents=True, exist_ok=True)
         self._recorder = Recorder(self._folder, config.trainer.max_actor_ckpt_to_keep, check_workers)
@@ -46,14 +59,23 @@ class Trainer(PPOTrainer):
             function = config.reward.custom_reward_function
             function.path, function.name = f"pkg://{guard.__name__}", "guarded_reward"
             OmegaConf.update(function, "reward_kwargs.verl_ext_guard", settings, force_add=True)
+            if (filtering := config.algorithm.filter_groups).enable:
+                OmegaConf.update(
+                    function, "reward_kwargs.verl_ext_filtered_by", filtering.metric, force_add=True
+                )
+        if module := config.actor_rollout_ref.actor.policy_loss.get("module"):
+            # It may register an estimator, which runs in this process.
+            load_module(module)
+        if expecting_flash_attn(config) and not workers_have_flash_attn():
+            fall_back_to_sdpa(config)
+            self._folder.warn(NO_FLASH_ATTN)
         super().__init__(config)
 
     # The start
 
     def _build_replay_buffer(self) -> Any:
-        """A subclass named in verl's config would not be given the settings for group filtering."""
-        buffer = super()._build_replay_buffer()
-        select, sample = buffer._select_prompt_uids, buffer.sample
+        keep_in_order(buffer := super()._build_replay_buffer())
+        sample = buffer.sample
 
         def sample_and_measure(**arguments: Any) -> tuple[KVBatchMeta, Logged]:
             batch, metrics = sample(**arguments)
@@ -61,8 +83,6 @@ class Trainer(PPOTrainer):
             return batch, metrics | self._sampling.measure(lengths, arguments["partition_id"] == "val")
 
         buffer.sample = sample_and_measure
-        # verl takes prompts of one age in the order of a set.
-        buffer._select_prompt_uids = lambda partition, ended, size: select(partition, sorted(ended), size)
         if self._settings.poll_seconds is not None:
             buffer.poll_interval = self._settings.poll_seconds
         return buffer
@@ -71,6 +91,8 @@ class Trainer(PPOTrainer):
         roles = self.config.actor_rollout_ref
         model = omega_conf_to_dataclass(roles.model)
         self.tokenizer, self.processor = model.tokenizer, model.processor
+        if warning := fit_to_context(roles.rollout, model.hf_config):
+            self._folder.warn(warning)
         savings, reasons = allowed_savings(self.config, model.hf_config)
         self._windows = Windows(self.config, savings, roles.actor.ppo_mini_batch_size * roles.rollout.n)
         self._orders = Orders(savings, run_dir=self._folder.path)
@@ -80,9 +102,13 @@ class Trainer(PPOTrainer):
     def _init_dataloader(self) -> None:
         super()._init_dataloader()
         for split, dataset in (("training", self.train_dataset), ("validation", self.val_dataset)):
+            check_media(dataset, bool(self.processor) and self.config.actor_rollout_ref.rollout.name != "cpu")
             if rows := getattr(dataset, "overlong_rows", 0):
                 self._folder.warn(self._sampling.describe_dropped(rows, split))
         check_enough_rows(len(self.train_dataset), self.config.data.train_batch_size)
+        # verl saves and validates at its last step, and leaves the loop without either when the epochs end.
+        self._last_by_epochs = self.steps_per_epoch * self.config.trainer.total_epochs
+        self.total_training_steps: int = min(self.total_training_steps, self._last_by_epochs)
 
     def _load_checkpoint(self) -> None:
         self.config.trainer.update(self._recorder.rewind(self.config.trainer.resume_mode))
@@ -163,15 +189,24 @@ class Trainer(PPOTrainer):
 
     def _val_metrics_update(self, sources: Any, uids: Any, results: Any, *rest: Any, **named: Any) -> Logged:
         failed = self._failures.in_validation(results, len(uids), self.global_steps)
-        return super()._val_metrics_update(sources, uids, results, *rest, **named) | failed
+        return super()._val_metrics_update(sources, uids, for_metrics(results), *rest, **named) | failed
 
-    def _compute_metrics(self, batch: KVBatchMeta, *rest: Any, **named: Any) -> None:
+    def _dump_generations(
+        self, inputs: Any, outputs: Any, gts: Any, scores: Any, reward_extra_infos_dict: Any, dump_path: str
+    ) -> None:
+        super()._dump_generations(
+            inputs, outputs, gts, scores, for_saving(reward_extra_infos_dict), dump_path
+        )
+
+    def _compute_metrics(self, batch: KVBatchMeta, metrics: Logged, *rest: Any, **named: Any) -> None:
+        if self.total_training_steps == self._last_by_epochs:
+            metrics[STEPS_PER_EPOCH] = self.steps_per_epoch
         failed = self._failures.end_step(self.global_steps, len(batch))
         for key, tag in zip(batch.keys, batch.tags, strict=True):
             if key in failed:
                 # verl leaves padding out of the rewards that it logs.
                 tag["is_padding"] = True
-        super()._compute_metrics(batch, *rest, **named)
+        super()._compute_metrics(batch, metrics, *rest, **named)
 
 
 @register_trainer("verl_ext_sync")

@@ -7,9 +7,8 @@ from itertools import compress
 from omegaconf import DictConfig
 from torch.nn.utils.rnn import pad_sequence
 
-from verl_ext.algorithms.estimators import ESTIMATORS
 from verl_ext.configs.settings import Savings
-from verl_ext.integration.config.facts import selected_objective
+from verl_ext.integration.config.facts import selected_estimator, selected_objective
 from verl_ext.integration.loss.estimator import estimate
 from verl_ext.integration.loss.policy import settings_of
 from verl_ext.integration.orders import OldPolicy
@@ -36,18 +35,17 @@ class Windows:
         self._epochs, self._shuffled = actor.ppo_epochs, actor.shuffle
         fixed = rollout.log_prob_micro_batch_size_per_gpu
         self._micro_batch: int = 1 if rollout.log_prob_use_dynamic_bsz else fixed or 1
-        objective = selected_objective(config)
+        self._estimator, objective = selected_estimator(config), selected_objective(config)
         reads_it = objective is None or objective.needs_old_policy(settings_of(objective, actor))
         self._later = OldPolicy.UNUSED if savings.old_policy_pass and not reads_it else OldPolicy.COMPUTED
 
     def trained(self, keys: Sequence[str], rows: Sequence[ScoredRow]) -> list[bool]:
         """For each key. One without a row is verl's padding."""
-        if not self._savings.zero_advantage_rows:
+        if not self._savings.zero_advantage_rows or self._estimator is None:
             return [True] * len(keys)
         scores = pad_sequence([row.scores for row in rows], batch_first=True)
         masks = pad_sequence([row.mask for row in rows], batch_first=True)
-        estimator = ESTIMATORS[self._algorithm.adv_estimator]
-        advantages, _ = estimate(estimator, scores, masks, [row.group for row in rows], self._algorithm)
+        advantages, _ = estimate(self._estimator, scores, masks, [row.group for row in rows], self._algorithm)
         learning = {row.key for row, some in zip(rows, advantages.any(-1).tolist(), strict=True) if some}
         return [key in learning for key in keys]
 

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.data.tasks import TASK_FILES, TASK_PREFIX
 from verl_ext.errors import UsageError, unknown_name
+from verl_ext.integration.config import attention
+from verl_ext.integration.config.facts import absent_reward_file, has_critic
 from verl_ext.launch.machine import installed, local_ranks
-from verl_ext.launch.model import model_settings
 from verl_ext.launch.variables import Launch
 
 _PACKAGES = {
     "INFER_BACKEND=vllm": ("vllm", "pip install '.[vllm]'"),
     "INFER_BACKEND=sglang": ("sglang", "pip install sglang==0.5.12, then pip install . transformers==5.9.0"),
-    "TRAIN_BACKEND=megatron": ("megatron.core", "pip install '.[megatron]'"),
+    "TRAIN_BACKEND=megatron": ("megatron.core", "pip install '.[mbridge]'"),
     "MODE=async": ("cupy", "pip install '.[async]'"),
 }
 
@@ -26,23 +28,15 @@ def check_machine(config: DictConfig, launch: Launch, dry_run: bool) -> list[str
     if not launch.on_cpu and launch.cluster is None and not for_elsewhere and ranks > gpus:
         remedy = "Lower NGPUS_PER_NODE" if gpus else "Use DEVICE=cpu, add --dry-run to see the plan"
         raise UsageError(f"The run needs {ranks} GPUs, and torch sees {gpus}. {remedy}, or set RAY_ADDRESS.")
-    lacking = [*_missing_packages(config), *_missing_files(config, launch)]
+    lacking = [
+        *_missing_packages(config),
+        *_missing_flash_attn(config),
+        *_missing_files(config, launch),
+        *_unwritable(config),
+    ]
     if lacking and not for_elsewhere:
         raise UsageError(lacking[0])
-    actor = config.actor_rollout_ref.actor
-    if actor.strategy == "megatron" and actor.megatron.vanilla_mbridge:
-        _check_mbridge(config.actor_rollout_ref.model)
     return [f"on this machine, {text}" for text in lacking]
-
-
-def _check_mbridge(model: DictConfig) -> None:
-    remedy = "Install megatron-bridge, or use TRAIN_BACKEND=fsdp2."
-    if model.lora.rank > 0:
-        raise UsageError(f"mbridge cannot train LoRA (actor_rollout_ref.model.lora.rank). {remedy}")
-    settings = model_settings(str(model.path))
-    rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
-    if rope.get("rope_type", rope.get("type", "default")) != "default":
-        raise UsageError(f"MODEL_PATH={model.path} scales its RoPE, which mbridge silently ignores. {remedy}")
 
 
 def _missing_packages(config: DictConfig) -> list[str]:
@@ -56,6 +50,25 @@ def _missing_packages(config: DictConfig) -> list[str]:
     ]
 
 
+def _missing_flash_attn(config: DictConfig) -> Iterator[str]:
+    key = "actor_rollout_ref.actor.megatron.override_transformer_config.attention_backend"
+    if OmegaConf.select(config, key) == "flash" and not attention.has_flash_attn():
+        yield f"Megatron needs flash-attn, which is not installed. Install it, or set {key}=fused."
+
+
+def _unwritable(config: DictConfig) -> Iterator[str]:
+    places = {
+        "RUN_DIR": config.verl_ext.run_dir,
+        "trainer.default_local_dir": config.trainer.default_local_dir,
+    }
+    for name, folder in places.items():
+        try:
+            TemporaryFile(dir=next(filter(Path.exists, (Path(folder), *Path(folder).parents)))).close()
+        except OSError as error:
+            yield f"{name}={folder} cannot be written: {error.strerror}. Set another."
+            return
+
+
 def _missing_files(config: DictConfig, launch: Launch) -> Iterator[str]:
     for key in () if launch.train_file else ("data.train_files", "data.val_files"):
         files = OmegaConf.select(config, key)
@@ -65,7 +78,11 @@ def _missing_files(config: DictConfig, launch: Launch) -> Iterator[str]:
                     raise unknown_name(key, name, TASK_FILES)
             elif "://" not in name and "*" not in name and not Path(name).expanduser().exists():
                 yield f"{key}={name} does not exist. Give a file in verl's columns, or any in TRAIN_FILE."
-    model = str(config.actor_rollout_ref.model.path)
-    if model.startswith(("/", ".", "~")) and not (Path(model).expanduser() / "config.json").is_file():
-        remedy = "Give a transformers folder, or a name on huggingface.co."
-        yield f"MODEL_PATH={model} has no config.json. {remedy}"
+    if reward := absent_reward_file(config):
+        yield f"Cannot load the reward function: {reward} does not exist. Give a file that every node has."
+    models = {"MODEL_PATH": config.actor_rollout_ref.model.path}
+    models |= {"critic.model.path": config.critic.model.path} if has_critic(config) else {}
+    for key, model in models.items():
+        if str(model).startswith(("/", ".", "~")) and not Path(model, "config.json").expanduser().is_file():
+            remedy = "Give a transformers folder, or a name on huggingface.co."
+            yield f"{key}={model} has no config.json. {remedy}"

@@ -11,7 +11,7 @@ from verl_ext.data.columns import Reading
 from verl_ext.data.readers import open_sources
 from verl_ext.data.tasks import TASK_PREFIX, task_rows
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import guard_settings
+from verl_ext.integration.config.facts import absent_reward_file, guard_settings
 from verl_ext.launch.user_data import UserData, has_default_grader
 from verl_ext.rewards.trial import try_reward
 
@@ -21,7 +21,7 @@ def check_reward(config: DictConfig, data: UserData) -> list[str]:
     settings, filtering = guard_settings(config), config.algorithm.filter_groups
     known_to_work = has_default_grader(config) and not data.files
     # A reward that asks a reward model cannot run before Ray does.
-    if settings is None or known_to_work or config.reward.reward_model.enable:
+    if settings is None or known_to_work or absent_reward_file(config) or config.reward.reward_model.enable:
         return []
     function: Any = OmegaConf.to_container(config.reward.custom_reward_function)
     needed_key = filtering.metric if filtering.enable else None

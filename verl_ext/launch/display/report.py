@@ -26,12 +26,12 @@ def show_progress(console: Console, folder: RunFolder, settings: Mapping[str, An
     """A bar on a terminal, and a line for each step anywhere else."""
     # The warnings of an earlier start were shown then.
     run = Follower(folder, settings, warnings_shown=len(folder.read_warnings()))
-    first, last = run.step, settings["trainer.total_training_steps"]
+    first = run.step
     columns = (BarColumn(bar_width=30), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     bar = Progress(
         *columns, console=console, redirect_stdout=False, redirect_stderr=False, refresh_per_second=2
     )
-    task = bar.add_task("starting the workers", total=last, completed=first)
+    task = bar.add_task("starting the workers", total=run.last_step, completed=first)
     done = threading.Event()
 
     def follow() -> None:
@@ -39,10 +39,10 @@ def show_progress(console: Console, folder: RunFolder, settings: Mapping[str, An
         while not ended:
             ended = done.wait(_POLL_SECONDS)
             for step, data in run.new_steps().items():
-                began = began or time.monotonic() - data["timing_s/step"]
+                began, last = began or time.monotonic() - data["timing_s/step"], run.last_step
                 pace, status = (time.monotonic() - began) / (step - first), f"reward {reward_in(data)}"
                 status += f"  {timedelta(seconds=round(pace * (last - step)))} left" if last else ""
-                bar.update(task, completed=step, description=status)
+                bar.update(task, total=last, completed=step, description=status)
                 if not console.is_terminal:
                     console.print(f"step {step}/{last or '?'}  {status}")
                 if data.get("actor/nonfinite_frac"):

@@ -53,11 +53,13 @@ def _serve(listener: socket.socket, parent: int, preload: Callable[[], None]) ->
     os.setsid()
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_DFL)
+    gc.disable()
     # Only a head start: a worker that needs a broken module will say so itself.
     with suppress(Exception):
         preload()
     # The collector would otherwise touch, and so copy, every page of every import in every worker.
     gc.freeze()
+    gc.enable()
     workers: dict[socket.socket, int] = {}
     while os.getppid() == parent:
         for ready in select.select([listener, *workers], [], [], _POLL_SECONDS)[0]:

@@ -1,5 +1,6 @@
 """The Ray that a run uses: a quiet one of its own, or the user's cluster."""
 
+import json
 import os
 import signal
 import site
@@ -117,8 +118,12 @@ def _ship_plugin(runtime_env: DictConfig) -> None:
     """Every worker gets this very copy of the package, so the nodes need only verl."""
     key = "VERL_USE_EXTERNAL_MODULES"
     modules = runtime_env.env_vars.get(key) or os.environ.get(key)
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    # Or Ray refuses a key that a submitted job has too. The job's variables were read from this process's.
+    os.environ.setdefault("RAY_OVERRIDE_JOB_RUNTIME_ENV", "1")
     with open_dict(runtime_env):
-        runtime_env.py_modules = [*runtime_env.get("py_modules", []), str(Path(verl_ext.__file__).parent)]
+        theirs = [*(job.get("py_modules") or []), *runtime_env.get("py_modules", [])]
+        runtime_env.py_modules = [*theirs, str(Path(verl_ext.__file__).parent)]
         runtime_env.env_vars[key] = ",".join(filter(None, ("verl_ext.plugin", modules)))
 
 

@@ -1,0 +1,28 @@
+import json
+import math
+
+import pytest
+from verl.trainer.ppo.metric_utils import process_validation_metrics
+
+from verl_ext.integration.trainer.validation import for_metrics, for_saving
+
+
+def metrics_of(**results):
+    rows = len(next(iter(results.values())))
+    return process_validation_metrics(["set"] * rows, ["prompt"] * rows, for_metrics(results))["set"]
+
+
+def test_no_answer_is_no_vote():
+    """A draw of 4 is right unless it misses the one answer."""
+    found = metrics_of(acc=[0.0, 0.0, 0.0, 1.0], pred=[None, None, None, "7"])
+    assert found["acc"]["maj@4/mean"] == pytest.approx(1 - 0.75**4, abs=0.05)
+
+
+def test_a_value_that_is_no_number_is_left_out_of_its_mean_and_the_others_stand():
+    found = metrics_of(length=[2, "long", math.nan, None, [3, 5], [{"a": 1}]], note=["a", 1.0, *"bcde"])
+    assert (found["length"]["mean@2"], found["note"]["mean@1"]) == (3, 1)
+
+
+def test_what_is_saved_is_json_and_keeps_verls_score():
+    saved = for_saving({"acc": [1.0, math.nan], "score": [None, 0.0], "pred": ["a", None]})
+    assert json.dumps(saved, allow_nan=False) == '{"acc": [1.0, null], "pred": ["a", null]}'

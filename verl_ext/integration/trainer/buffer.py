@@ -1,0 +1,26 @@
+"""Make verl's replay buffer hand out prompts in order. A subclass would lose the settings for filtering."""
+
+import math
+from collections.abc import Set
+
+from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
+
+
+def keep_in_order(buffer: ReplayBuffer) -> None:
+    select = buffer._select_prompt_uids
+    # verl takes prompts of one age in the order of a set.
+    buffer._select_prompt_uids = lambda partition, ended, size: select(partition, sorted(ended), size)
+    waits = buffer.max_off_policy_strategy == "wait" and buffer.max_off_policy_threshold is not None
+    if waits and isinstance(buffer, ReplayBufferAsync):
+        buffer._has_enough_samples = lambda _step, *rest: _oldest_have_ended(buffer, *rest)
+
+
+def _oldest_have_ended(buffer: ReplayBuffer, partition: str, size: int, ended: Set[str]) -> bool:
+    """The pipeline holds as many batches as there are steps left for them, so none may be overtaken.
+
+    verl waits only for a prompt that is at the limit, and by then more than a batch of them can be.
+    """
+    born = buffer.prompt_global_steps[partition]
+    running = buffer.pending_keys[partition] | buffer.running_keys[partition]
+    oldest = min((born[uid] for uid in running), default=math.inf)
+    return sum(born[uid] <= oldest for uid in ended) >= size
