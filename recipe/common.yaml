@@ -30,16 +30,22 @@ scales:
       TRAIN_EP: 8
       ROLLOUT_TP: 4
     overrides:
+      task: deepscaler
       data.train_batch_size: 32
       data.max_prompt_length: 512
       data.max_response_length: 3584
       actor_rollout_ref.rollout.n: 16
+      # With FlashInfer's kernels for experts, the sampler writes nonsense after a weight update.
+      +actor_rollout_ref.rollout.engine_kwargs.vllm.moe_backend: triton
       actor_rollout_ref.actor:
         ppo_mini_batch_size: 2
         optim.lr: 3e-7
         optim.lr_warmup_init: 3e-8
         optim.lr_warmup_steps: 10
         megatron.expert_tensor_parallel_size: 1
+        # A router that moves, or rounds, sends a token to other experts than the sampler did.
+        +megatron.override_mcore_model_config.moe_config.freeze_moe_router: true
+        +megatron.override_transformer_config.moe_router_dtype: fp64
         megatron.param_offload: true
         megatron.optimizer_offload: true
       trainer.total_training_steps: 100
