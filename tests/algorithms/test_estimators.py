@@ -59,5 +59,11 @@ def test_agrees_with_exact_arithmetic_for_groups_of_any_size_and_order(rows, lea
 
 
 def test_called_directly_it_divides_by_the_whole_groups_deviation():
-    advantages = group_advantages(torch.tensor([0, 1, 2, torch.inf]), torch.zeros(4, dtype=torch.long))
+    advantages = group_advantages(torch.tensor([0, 2, 4, torch.inf]), torch.zeros(4, dtype=torch.long))
     assert advantages.tolist() == pytest.approx([-1, 0, 1, 0], abs=1e-5)
+
+
+def test_equal_rewards_whose_mean_is_not_exact_still_get_zero():
+    rewards = torch.full((3,), 0.1, dtype=torch.float64)
+    assert rewards.sum() / 3 != 0.1
+    assert group_advantages(rewards, torch.zeros(3, dtype=torch.long)).tolist() == [0, 0, 0]

@@ -8,6 +8,7 @@ import copy
 import gc
 import multiprocessing
 import os
+import resource
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
+# Of the processor's time: on a busy machine, a limit by the clock would pass for a test that failed.
 SECONDS = 120
 TESTS = {
     "algorithms/**/*.py": ["algorithms", "integration/test_actor_loss.py"],
@@ -100,6 +102,7 @@ def is_call_of(node, *names):
 
 def run_tests(file, source, tests):
     gc.disable()
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     os.dup2(nowhere := os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(nowhere, 2)
     stock = SourceFileLoader.get_code
@@ -108,6 +111,8 @@ def run_tests(file, source, tests):
     )
     import_module("verl_ext.plugin")
     options = ["-x", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
+    # That audit takes longer than all the other tests of the maths.
+    options += ["-k", "not ten_lines"]
     options += [f"--basetemp={os.environ['MUTATION_FOLDER']}/{os.getpid()}"]
     os._exit(import_module("pytest").main([*options, *(f"tests/{name}" for name in tests)]))
 
@@ -115,8 +120,7 @@ def run_tests(file, source, tests):
 def passes(*job):
     process = multiprocessing.get_context("forkserver").Process(target=run_tests, args=job)
     process.start()
-    process.join(SECONDS)
-    process.kill()
+    process.join()
     return process.exitcode == 0
 
 
