@@ -2,7 +2,8 @@
 
 import pytest
 from omegaconf import OmegaConf
-from transformers import LlamaConfig
+from transformers import AutoModel, GPT2Config, LlamaConfig
+from verl.utils.model import get_hf_auto_model_class
 
 from support.planning import check, configured
 from support.smoke import ACTOR
@@ -12,10 +13,13 @@ from verl_ext.integration.config import attention
 from verl_ext.integration.config.complete import fit_to_context
 from verl_ext.integration.config.facts import ROLLOUT
 from verl_ext.integration.config.idle import idle_settings
+from verl_ext.integration.config.sizes import check_sizes
 from verl_ext.integration.config.summary import describe_config
 from verl_ext.launch import machine
 
 REWARD = "def compute_score(data_source, solution_str, ground_truth, extra_info): return 1\n"
+FIXED = {f"{ACTOR}.use_dynamic_bsz": False, f"{ROLLOUT}.log_prob_use_dynamic_bsz": False}
+FIXED |= {f"{ACTOR}.ppo_micro_batch_size_per_gpu": 2}
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +94,31 @@ def test_a_reward_file_that_only_the_cluster_has_is_a_warning_in_a_plan_for_it()
     plan = check("custom_reward_function.path=/cluster/mine.py", DEVICE="gpu")
     assert plan.config.reward.custom_reward_function.name == "compute_score"
     assert any(text.startswith("on this machine, Cannot load the reward") for text in plan.warnings)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({f"{ROLLOUT}.log_prob_use_dynamic_bsz": False}, "must equal"),
+        ({f"{ROLLOUT}.log_prob_max_token_len_per_gpu": 9}, "log_prob_max_token_len_per_gpu=9 cannot hold"),
+        (FIXED | {f"{ROLLOUT}.log_prob_micro_batch_size": 4}, "log_prob_micro_batch_size_per_gpu is missing"),
+        (FIXED | {f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 6}, "= 6 must divide .* = 8"),
+    ],
+)
+def test_a_micro_batch_on_which_a_worker_would_fail_is_refused(values, cause):
+    with pytest.raises(UsageError, match=cause):
+        check_sizes(configured(values))
+
+
+def test_a_scoring_pass_may_take_more_rows_at_once_than_an_update_has():
+    check_sizes(configured(FIXED | {f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu": 8}))
+
+
+def test_a_model_that_verl_would_load_without_its_head_is_refused(tmp_path):
+    (model := GPT2Config(architectures=["GPT2LMHeadModel"])).save_pretrained(tmp_path)
+    assert get_hf_auto_model_class(model) is AutoModel
+    with pytest.raises(UsageError, match="without its head, as it does every GPT2LMHeadModel"):
+        check(MODEL_PATH=str(tmp_path))
 
 
 def test_lora_for_gpus_can_be_planned_without_vllm():

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from support.smoke import ACTOR, assert_lag_reaches, assert_no_prompt_is_lost, assert_sampler_follows_actor
 from support.weights import ACCURACY, final_weights
@@ -68,6 +68,15 @@ def test_a_run_that_its_epochs_end_is_saved_and_validated_and_goes_on_with_more(
     assert scripted("trainer.total_epochs=2").ok().steps == list(range(7))
 
 
+def test_so_is_an_asynchronous_one_whose_offloaded_policy_moves_away_from_the_old(tiny, tmp_path):
+    epoch = ("data.train_max_samples=24", "trainer.total_epochs=1")
+    offloaded = f"{ACTOR}.fsdp_config.param_offload=true"
+    run = tiny.launch("gmpo", tmp_path / "run", *epoch, offloaded, steps=20, MODE="async").ok()
+    last = run.records[-1]
+    assert (last["step"], SAVED in last["data"], "timing_s/testing" in last["data"]) == (3, True, True)
+    assert min(run.series("actor/probs_ratio_max")) > 1.01
+
+
 def test_the_users_estimator_takes_our_name(run):
     assert set(run.series("critic/advantages/max")) == {0.25}
     assert "the estimator group is now yours" in (run.folder / "train.log").read_text()
@@ -120,7 +129,7 @@ def test_a_run_in_which_every_token_is_masked_says_so(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [
-        ("gpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}),
+        ("gpt_neox", {"intermediate_size": 32}),
         (
             "qwen3_moe",
             {
@@ -135,6 +144,10 @@ def test_a_run_in_which_every_token_is_masked_says_so(tiny, tmp_path):
 )
 def test_other_families_train_on_the_cpu_engine(tiny, tmp_path, family, sizes):
     model, llama = shutil.copytree(tiny.model, tmp_path / "model"), AutoConfig.from_pretrained(tiny.model)
+    # verl asks a Qwen's tokenizer for these.
+    (tokenizer := AutoTokenizer.from_pretrained(model)).add_tokens(["\n", "<|im_end|>"])
+    tokenizer.save_pretrained(model)
+    llama.vocab_size = len(tokenizer)
     shared = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "initializer_range")
     shared += ("pad_token_id", "bos_token_id", "eos_token_id")
     torch.manual_seed(0)

@@ -101,3 +101,11 @@ def fit_to_context(rollout: DictConfig, model: PretrainedConfig) -> str | None:
     if rollout.max_model_len == longest:
         rollout.max_model_len = context
     return f"the model takes {context} tokens, and the longest prompt and response would have {longest}."
+
+
+def name_key_value_heads(section: DictConfig, model: PretrainedConfig) -> None:
+    """verl's FSDP engine reads them from every model, and those before grouped attention have no such key."""
+    if not hasattr(model.get_text_config(), "num_key_value_heads") and hasattr(model, "num_attention_heads"):
+        OmegaConf.update(
+            section, "override_config.num_key_value_heads", model.num_attention_heads, force_add=True
+        )

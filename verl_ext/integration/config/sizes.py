@@ -1,6 +1,7 @@
 """How many ranks do what, and whether the batch and the model can be split over them."""
 
 from omegaconf import DictConfig, OmegaConf
+from verl.trainer.ppo.utils import need_reference_policy
 
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.facts import ACTOR, ROLLOUT, is_async
@@ -64,16 +65,33 @@ def check_sizes(config: DictConfig) -> None:
     _divides(mini_batch, actor.ppo_mini_batch_size, "data.train_batch_size", config.data.train_batch_size)
     rows, window = f"{mini_batch} × {ROLLOUT}.n", actor.ppo_mini_batch_size * rollout.n
     _divides("the data-parallel ranks", replicas, f"an update's sequences ({rows})", window)
-    if not actor.use_dynamic_bsz and actor.ppo_micro_batch_size_per_gpu:
-        share = f"a rank's sequences in an update ({rows} / ranks)", window // replicas
-        for start in (f"{ACTOR}.ppo", f"{ROLLOUT}.log_prob", "actor_rollout_ref.ref.log_prob"):
-            _divides(key := f"{start}_micro_batch_size_per_gpu", OmegaConf.select(config, key), *share)
+    _check_micro_batches(config, spread, window // replicas)
+
+
+def _check_micro_batches(config: DictConfig, spread: int, rows_of_a_rank: int) -> None:
+    """Of each pass. `spread` is the number of ranks that share a sequence."""
+    actor, rollout, ref = (config.actor_rollout_ref[name] for name in ("actor", "rollout", "ref"))
+    if rollout.log_prob_use_dynamic_bsz != actor.use_dynamic_bsz:
+        raise UsageError(f"{ROLLOUT}.log_prob_use_dynamic_bsz must equal {ACTOR}.use_dynamic_bsz. Remove it.")
+    updates = 1 if is_async(config) else config.data.train_batch_size // actor.ppo_mini_batch_size
+    passes = {
+        f"{ACTOR}.ppo": (actor.use_dynamic_bsz, 1),
+        f"{ROLLOUT}.log_prob": (actor.use_dynamic_bsz, updates),
+    }
+    if need_reference_policy(config):
+        passes["actor_rollout_ref.ref.log_prob"] = ref.log_prob_use_dynamic_bsz, updates
     longest = config.data.max_prompt_length + config.data.max_response_length
-    if actor.use_dynamic_bsz and actor.ppo_max_token_len_per_gpu * spread < longest:
-        raise UsageError(
-            f"{ACTOR}.ppo_max_token_len_per_gpu={actor.ppo_max_token_len_per_gpu} cannot hold one sequence. "
-            f"Raise it to data.max_prompt_length + data.max_response_length, {longest}."
-        )
+    for start, (dynamic, windows) in passes.items():
+        key = f"{start}_{'max_token_len' if dynamic else 'micro_batch_size'}_per_gpu"
+        if (size := OmegaConf.select(config, key)) is None:
+            raise UsageError(f"{key} is missing. Set it: verl's workers read no size for all ranks together.")
+        if not dynamic:
+            _divides(key, size, "a rank's sequences in that pass", rows_of_a_rank * windows)
+        elif type(size) is not int or size * spread < longest:
+            raise UsageError(
+                f"{key}={size} cannot hold one sequence. "
+                f"Raise it to data.max_prompt_length + data.max_response_length, {longest}."
+            )
 
 
 def _divides(part: str, size: object, whole: str, total: int) -> None:

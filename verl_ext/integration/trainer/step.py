@@ -21,7 +21,7 @@ from verl_ext.integration.config.attention import (
     fall_back_to_sdpa,
     workers_have_flash_attn,
 )
-from verl_ext.integration.config.complete import fit_to_context
+from verl_ext.integration.config.complete import fit_to_context, name_key_value_heads
 from verl_ext.integration.config.facts import guard_settings, run_folder
 from verl_ext.integration.config.savings import allowed_savings
 from verl_ext.integration.engine.skips import IN_A_ROW, report_skips
@@ -91,6 +91,7 @@ class Trainer(PPOTrainer):
         roles = self.config.actor_rollout_ref
         model = omega_conf_to_dataclass(roles.model)
         self.tokenizer, self.processor = model.tokenizer, model.processor
+        name_key_value_heads(roles.model, model.hf_config)
         if warning := fit_to_context(roles.rollout, model.hf_config):
             self._folder.warn(warning)
         savings, reasons = allowed_savings(self.config, model.hf_config)

@@ -16,6 +16,11 @@ def check_model(config: DictConfig, dry_run: bool) -> list[str]:
     stored = model_settings(str(model.hf_config_path or model.path), download=mbridge or not dry_run)
     given = plain(model.override_config)
     settings = stored | (stored.get("text_config") or {}) | given | (given.get("model_config") or {})
+    if "LMHeadModel" in str(settings.get("architectures")) and "auto_map" not in settings:
+        raise UsageError(
+            f"verl would load MODEL_PATH={model.path} without its head, as it does every "
+            f"{settings['architectures'][0]}. Take a model whose architecture ends in ForCausalLM."
+        )
     context, response = settings.get("max_position_embeddings"), config.data.max_response_length
     # A scaled RoPE reaches past the length that the model's config gives.
     if isinstance(context, int) and response >= context and not _scales_rope(settings):
