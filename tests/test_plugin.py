@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import verl_ext
+from verl_ext.integration import seams
 
 # The heavy libraries are imported once, and each order is tried in a fork that has not seen verl.
 ORDERS = """
@@ -87,6 +88,12 @@ def test_in_another_verl_a_seam_that_moved_is_named_and_objectives_and_estimator
     assert "verl.utils.fsdp_utils.fsdp2_sharded_save_to_cpu is gone" in result.stderr
     assert "verl.workers.utils.losses.ppo_loss takes (config, outputs, data)" in result.stderr
     assert "Run pip install verl==0.9.1" in result.stderr.splitlines()[-1]
+
+
+def test_another_version_whose_seams_are_in_place_draws_a_warning(monkeypatch):
+    assert seams.check_version() == []
+    monkeypatch.setattr(seams, "version", lambda _name: "0.10.0")
+    assert seams.check_version() == ["verl_ext is tested with verl 0.9.1, and this is verl 0.10.0."]
 
 
 def test_a_failure_to_load_stops_the_program():

@@ -7,7 +7,7 @@ set -euo pipefail
 here="$(dirname "$(realpath "${BASH_SOURCE[0]}")")"
 # shellcheck source=examples/env.sh
 source "$here/../../examples/env.sh"
-# The cluster scale trains with Megatron.
-if has_gpu; then ensure_installed megatron; else ensure_installed; fi
+# The cluster scale trains with Megatron beside vLLM, and grades LaTeX.
+if has_gpu; then ensure_installed mbridge math; else ensure_installed; fi
 
 exec python -m verl_ext study "$here/study.yaml" "$@"

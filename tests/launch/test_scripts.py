@@ -1,5 +1,7 @@
 """Overrides from a script that a user already has: each takes effect, or is reported before Ray starts."""
 
+from types import SimpleNamespace
+
 import pytest
 from omegaconf import OmegaConf
 from transformers import AutoModel, GPT2Config, LlamaConfig
@@ -9,8 +11,9 @@ from support.planning import check, configured
 from support.smoke import ACTOR
 from verl_ext.configs.older_keys import in_todays_words
 from verl_ext.errors import UsageError
-from verl_ext.integration.config import attention
+from verl_ext.integration.config import attention, own_script
 from verl_ext.integration.config.complete import fit_to_context
+from verl_ext.integration.config.compose import compose_stock
 from verl_ext.integration.config.facts import ROLLOUT
 from verl_ext.integration.config.idle import idle_settings
 from verl_ext.integration.config.sizes import check_sizes
@@ -121,6 +124,19 @@ def test_a_model_that_verl_would_load_without_its_head_is_refused(tmp_path):
         check(MODEL_PATH=str(tmp_path))
 
 
+def test_a_context_beyond_the_models_is_refused_unless_only_vllm_is_told(tiny):
+    short, variables = "data.max_response_length=99", {"DEVICE": "gpu", "MODEL_PATH": str(tiny.model)}
+    with pytest.raises(UsageError, match="max_model_len is above the model's 256"):
+        check(short, f"{ROLLOUT}.max_model_len=9999", **variables)
+    check(short, f"{ROLLOUT}.engine_kwargs.vllm.max_model_len=9999", **variables)
+
+
+def test_groups_may_be_filtered_by_the_reward_itself(tmp_path):
+    (tmp_path / "mine.py").write_text(REWARD)
+    plan = check("algorithm.filter_groups.metric=reward", algorithm="dapo", REWARD="mine.py:compute_score")
+    assert plan.warnings == []
+
+
 def test_lora_for_gpus_can_be_planned_without_vllm():
     (warning,) = check("actor_rollout_ref.model.lora_rank=8", DEVICE="gpu").warnings
     assert "needs vllm, which is not installed" in warning
@@ -132,6 +148,7 @@ def test_lora_for_gpus_can_be_planned_without_vllm():
         ([], 300, False),
         (["max_model_len=4096"], 4096, False),
         (["engine_kwargs.vllm.max_model_len=99"], 99, True),
+        (["engine_kwargs.vllm.max_model_len=32k"], "32k", False),
     ],
 )
 def test_vllm_gets_the_users_length_or_else_that_of_prompt_and_response(overrides, length, cuts):
@@ -176,3 +193,13 @@ def test_a_users_estimator_under_our_name_does_not_choose_our_loss(tmp_path, res
     )
     config = check(f"+{ACTOR}.policy_loss.module=mine.py", "algorithm.adv_estimator=reinforce").config
     assert config.actor_rollout_ref.actor.policy_loss.loss_mode == "geo_mean"
+
+
+def test_in_verls_own_script_the_older_reward_keys_draw_a_warning(capsys, monkeypatch):
+    overrides = [f"{ACTOR}.policy_loss.loss_mode=ppo_clip", "custom_reward_function.path=mine.py"]
+    given = SimpleNamespace(overrides=SimpleNamespace(task=overrides))
+    monkeypatch.setattr(
+        own_script, "HydraConfig", SimpleNamespace(initialized=lambda: True, get=lambda: given)
+    )
+    own_script.complete_and_check(compose_stock(overrides))
+    assert "warning: no effect from custom_reward_function.path" in capsys.readouterr().out

@@ -22,7 +22,7 @@ NEW_KEY = (
 NEW_RATE = ("hardware/cpu.yaml", "lr: 1.0e-5", "lr: 3.0e-5")
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def release(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     configs = shutil.copytree(catalog.CONFIG_DIR, tmp_path / "configs")
@@ -98,3 +98,37 @@ def test_a_graders_old_path_is_the_same_setting_and_still_built_in(release):
     train_a_step()
     plan = check("reward.custom_reward_function.path=pkg://verl_ext.data.grading")
     assert plan.config.reward.custom_reward_function.path == "pkg://verl_ext.rewards.graders"
+
+
+@pytest.mark.parametrize(
+    "advice",
+    ["trainer.total_training_steps=99", "trainer.total_epochs=9999", "verl_ext.max_batches_per_step=99"],
+)
+def test_what_a_message_says_to_raise_may_be_raised_in_the_same_folder(advice):
+    train_a_step()
+    assert run_folder(check(advice).config).last_checkpoint() == 1
+
+
+@pytest.mark.parametrize("overrides", [["seed=1"], ["trainer.resume_mode=disable"]])
+def test_what_a_folder_refuses_another_takes(overrides):
+    train_a_step()
+    with pytest.raises(UsageError, match="Set another RUN_DIR"):
+        check(*overrides)
+    assert run_folder(check(*overrides, RUN_DIR="other").config).last_checkpoint() == 0
+
+
+def test_the_way_on_from_a_lost_log_holds_for_checkpoints_elsewhere_and_for_a_finished_run(tmp_path):
+    folder = run_folder(train_a_step("trainer.default_local_dir=apart").config)
+    folder.metrics_file.unlink()
+    with pytest.raises(UsageError, match=r"another RUN_DIR and trainer\.default_local_dir with") as refusal:
+        check("trainer.default_local_dir=apart")
+    advice = ["trainer.default_local_dir=new", *str(refusal.value).split()[-2:]]
+    with pytest.raises(UsageError, match=r"raise trainer\.total_training_steps"):
+        check(*advice, "trainer.total_training_steps=1", RUN_DIR="other")
+    check(*advice, "trainer.total_training_steps=2", RUN_DIR="other")
+    (folder.checkpoint(1) / "data.pt").unlink()
+    with pytest.raises(UsageError, match=r"data\.pt is missing"):
+        check(*advice, RUN_DIR="other")
+    check(*advice, "trainer.val_only=true", RUN_DIR="other")
+    with pytest.raises(UsageError, match="must name a folder global_step_N"):
+        check(*advice[:2], f"trainer.resume_from_path={tmp_path}", RUN_DIR="other")

@@ -8,6 +8,7 @@ import pytest
 
 from support.live import is_alive
 from verl_ext.rewards.guard import ERROR_KEY, Guard
+from verl_ext.rewards.result import with_metric
 
 REWARDS = """
 import asyncio, numpy, os, re, subprocess, sys, time
@@ -75,9 +76,15 @@ def test_whatever_comes_beside_the_score_is_flat_and_plain(guard, extra, kept):
         assert asyncio.run(running.score(solution_str=f"{{'score': 1, {extra}}}")) == {"score": 1} | kept
 
 
-def test_a_failure_has_the_metric_that_groups_are_filtered_by(guard):
-    with guard("run") as running:
-        assert math.isnan(asyncio.run(running.score("length", solution_str="1 / 0"))["length"])
+@pytest.mark.parametrize("result", [0.5, {"score": 0.5}, {"score": 0.5, "length": None}])
+def test_every_row_has_the_metric_that_groups_are_filtered_by(result):
+    filled = with_metric(result, "length")
+    assert (filled["score"], math.isnan(filled["length"])) == (0.5, True)
+    assert with_metric(result, "reward") == result
+
+
+def test_one_that_has_it_is_left_alone():
+    assert (with_metric(0.5, "acc"), with_metric({"score": 1, "n": 2}, "n")) == (0.5, {"score": 1, "n": 2})
 
 
 @pytest.mark.parametrize("error", ["SystemExit", "KeyboardInterrupt", "asyncio.CancelledError"])

@@ -1,5 +1,6 @@
 """Each file of a run folder removed, emptied, cut and edited, with a seal and without."""
 
+import json
 import random
 import shutil
 
@@ -58,7 +59,7 @@ def test_it_goes_on_from_the_same_state_or_names_the_file_and_nothing_is_deleted
                 outcome = str(refusal)
             in_it = folder.checkpoint(2) in file.parents and file.name != checkpoint.SEAL
             if in_it or outcome != 2:
-                assert file.name in str(outcome) or checkpoint.SEAL in str(outcome), (file, seed)
+                assert file.name in str(outcome), (file, seed)
                 assert "RUN_DIR" in outcome or "Upgrade" in outcome
             assert contents(folder.checkpoints) == saved
             for restored in (file, folder.metrics_file):
@@ -80,6 +81,13 @@ def test_without_a_seal_the_log_and_torchs_files_still_tell(home, name, kind):
 def test_a_log_that_an_editor_saved_without_its_last_newline_is_whole(folder):
     folder.metrics_file.write_text(folder.metrics_file.read_text().rstrip())
     assert go_on(folder, settings_of_run(folder.read_config())) == 2
+
+
+def test_a_response_that_holds_escape_codes_is_shown_as_text(folder, capsys):
+    for file in folder.path.glob("validation/*.jsonl"):
+        file.write_text(json.dumps({"input": "q", "output": "\x1b[2Jgone", "score": 0}))
+    show_result(plain_console(), folder)
+    assert r"\x1b[2Jgone" in capsys.readouterr().out
 
 
 def test_a_line_that_is_no_record_is_refused_by_its_number(folder):

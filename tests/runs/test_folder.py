@@ -54,8 +54,20 @@ def test_pruning_keeps_the_last_whole_checkpoint(folder):
 
 
 def test_only_the_checkpoint_of_the_step_under_way_is_dropped(folder):
-    folder.drop_unfinished_checkpoint()
+    (folder.checkpoint(4) / "data.pt").unlink()
+    assert folder.drop_unfinished_checkpoint() is None
     assert sorted(path.name for path in folder.checkpoints.iterdir()) == ["global_step_1", "global_step_2"]
+
+
+def test_if_it_may_be_whole_it_is_kept_until_its_step_is_saved_again(folder):
+    aside = folder.drop_unfinished_checkpoint()
+    folder.rewind()
+    for step in (3, 4):
+        assert (aside / "data.pt").exists()
+        folder.checkpoint(step).mkdir()
+        folder.append_metrics(step, {SAVED: 1.0})
+        folder.prune_checkpoints(1)
+    assert list(folder.checkpoints.iterdir()) == [folder.checkpoint(4)]
 
 
 def test_a_moved_run_finds_its_checkpoints(folder, tmp_path):

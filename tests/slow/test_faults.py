@@ -108,6 +108,30 @@ def test_the_way_on_from_a_lost_log_leads_to_the_unbroken_result(tiny, tmp_path)
     )
 
 
+def test_once_a_reward_that_stopped_the_run_is_repaired_the_same_command_goes_on(tiny, tmp_path):
+    def launch(steps, body):
+        (tmp_path / "mine.py").write_text(f"def grade(solution_str, ground_truth, **_): {body}")
+        settings = ("verl_ext.reward.trial_rows=0", "trainer.save_freq=1")
+        return tiny.launch("dapo", tmp_path / "run", *settings, steps=steps, REWARD="mine.py:grade")
+
+    # Some rows lack the metric that groups are filtered by.
+    sound = "return {'score': 1, 'acc': 1} if ground_truth in solution_str else {'score': 0}"
+    launch(1, sound).ok()
+    stopped = launch(2, "raise KeyError")
+    assert (stopped.code, "Repair the reward" in stopped.output) == (1, True)
+    assert "the same command goes on from step 1" in stopped.output
+    assert launch(2, sound).ok().steps == [0, 1, 2]
+
+
+def test_rows_with_pictures_are_not_trained_on_as_text(tiny, tmp_path):
+    rows = map(json.loads, (tiny.task / "train.jsonl").read_text().splitlines())
+    (file := tmp_path / "rows.jsonl").write_text(
+        "\n".join(json.dumps(row | {"images": ["cat.png"]}) for row in rows)
+    )
+    run = tiny.launch("gmpo", tmp_path / "run", f"data.train_files={file}", steps=1)
+    assert (run.code, "this model or engine reads only text" in run.output) == (1, True), run.output
+
+
 @pytest.mark.parametrize("lag", [1, 2, 4])
 def test_a_reward_that_is_slow_on_half_of_the_prompts_does_not_break_the_lag(tiny, tmp_path, lag):
     (tmp_path / "slow.py").write_text(SLOW_REWARD)
@@ -123,7 +147,9 @@ def test_a_run_in_which_every_token_is_masked_says_so(tiny, tmp_path):
     run = tiny.launch(
         "gmpo", tmp_path / "run", *(f"algorithm.rollout_correction.{key}" for key in rejecting), steps=1
     )
-    assert "nothing is learned, from step 1: every token was masked. Widen" in run.ok().output
+    assert (
+        "nothing is learned, from step 1: every token was masked. Start a run with a wider" in run.ok().output
+    )
 
 
 @pytest.mark.parametrize(

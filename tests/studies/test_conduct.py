@@ -6,12 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.planning import check
 from support.smoke import ACTOR, REPO
 from support.studies import RECORDS, tiny_study
 from verl_ext.errors import RunFailed, UsageError
 from verl_ext.launch.display.terminal import plain_console
 from verl_ext.launch.variables import VARIABLES
 from verl_ext.studies import conduct, planning, schedule
+from verl_ext.studies.file import read_study
 
 RECIPES = sorted((REPO / "recipe").glob("*/*.yaml"))
 
@@ -31,6 +33,14 @@ def run(tmp_path, monkeypatch):
         return study.output.getvalue()
 
     return study
+
+
+def test_the_cluster_scale_has_the_published_router_and_kernel(run):
+    arm = read_study(RECIPES[1], "cluster", VARIABLES).base
+    roles = check(*arm.overrides, algorithm="cispo", **arm.variables).config.actor_rollout_ref
+    assert roles.actor.megatron.override_mcore_model_config.moe_config.freeze_moe_router is True
+    assert roles.actor.megatron.override_transformer_config.moe_router_dtype == "fp64"
+    assert roles.rollout.engine_kwargs.vllm.moe_backend == "triton"
 
 
 def test_every_recipe_is_here():
@@ -113,3 +123,8 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
     assert begun == ["grpo, seed 0", "cispo [é], seed 0", "grpo, seed 0", "grpo, seed 1", "cispo [é], seed 1"]
     with pytest.raises(UsageError, match=r"optim\.lr: 0\.004 there, 0\.1 now"):
         run(file, overrides=[f"{ACTOR}.optim.lr=0.1"])
+    (log := next(tmp_path.glob("runs/tiny/grpo/*/metrics.jsonl"))).write_text("mine\n")
+    with pytest.raises(UsageError, match=f"move {log.parent} away to train it again"):
+        run(file, seeds=2)
+    log.parent.rename(tmp_path / "away")
+    assert "in all 2 paired seeds" in run(file, seeds=2)

@@ -18,7 +18,7 @@ from verl_ext.launch.machine import fit_to_machine
 from verl_ext.launch.processes.ray_setup import place
 from verl_ext.launch.user_data import UserData, read_user_data
 from verl_ext.launch.variables import Launch
-from verl_ext.runs.resume import Origin, check_resumable, earlier_defaults
+from verl_ext.runs.resume import Origin, check_resumable, check_start, earlier_defaults
 from verl_ext.runs.settings import settings_of_run
 
 
@@ -77,4 +77,6 @@ def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
     warnings += check_reward(plan.config, data)
     if resuming and (folder.path.exists() or folder.checkpoints.exists()):
         check_resumable(folder, plan.settings, plan.origin)
+    if resuming and config.trainer.resume_mode == "resume_path" and not folder.last_checkpoint():
+        check_start(plan.settings)
     return plan

@@ -53,6 +53,10 @@ def train(launch: Launch, chatter: Chatter) -> None:
                 pass
         job = _job_config(plan)
         with folder.lock():
+            if aside := folder.drop_unfinished_checkpoint():
+                console.print(
+                    f"warning: a checkpoint has no record. Until it is made again, it is in {aside}"
+                )
             _begin(plan, folder, chatter)
             again = "\nNo step was saved, so the run starts again." * any(metrics)
             console.print(f"\nGoing on from step {first}." if first else again)
@@ -88,7 +92,6 @@ def _begin(plan: Plan, folder: RunFolder, chatter: Chatter) -> None:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     with refusing_os_errors(f"write to {folder.path}", "Free some space."):
-        folder.drop_unfinished_checkpoint()
         folder.write_config(plan.record, versions)
         chatter.send_to(folder.log_file)
         print(f"verl_ext: {describe_loss(plan.config)}", flush=True)

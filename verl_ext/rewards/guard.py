@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from verl_ext.common.user_code import load_function
 from verl_ext.rewards.graders import QUICK
 from verl_ext.rewards.process import RewardHung, RewardProcess, describe_error
-from verl_ext.rewards.result import RewardFailed, checked
+from verl_ext.rewards.result import RewardFailed, checked, with_metric
 
 ERROR_KEY = "reward_error"
 # After this many hangs with no answer between them, only one call in this many gets the whole time.
@@ -33,7 +33,7 @@ class Guard:
         self._threads = ThreadPoolExecutor(processes)
         self._hangs = 0
 
-    async def score(self, verl_ext_filtered_by: str = "acc", **arguments: Any) -> Any:
+    async def score(self, **arguments: Any) -> Any:
         try:
             if self._function in QUICK:
                 return self._function(**arguments)
@@ -41,9 +41,8 @@ class Guard:
                 return await self._await(arguments)
             return await asyncio.wrap_future(self._threads.submit(self._call_apart, arguments))
         except (Exception, SystemExit) as error:
-            # Group filtering stops at a row without its metric, and drops a group whose rows all have one.
-            unknown = dict.fromkeys({"acc", verl_ext_filtered_by} - {"reward"}, math.nan)
-            return unknown | {"score": 0.0, ERROR_KEY: describe_error(error)}
+            # Group filtering would silently drop a group whose failures all had one `acc`.
+            return {"score": 0.0, "acc": math.nan, ERROR_KEY: describe_error(error)}
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -87,6 +86,8 @@ class Guard:
 _guard = cache(Guard)
 
 
-async def guarded_reward(verl_ext_guard: GuardSettings, **arguments: Any) -> Any:
+async def guarded_reward(
+    verl_ext_guard: GuardSettings, verl_ext_filtered_by: str = "reward", **arguments: Any
+) -> Any:
     """What verl calls."""
-    return await _guard(**verl_ext_guard).score(**arguments)
+    return with_metric(await _guard(**verl_ext_guard).score(**arguments), verl_ext_filtered_by)

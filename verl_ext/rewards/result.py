@@ -33,6 +33,14 @@ def checked(result: Any) -> float | dict[str, Any]:
     return flat | {"score": number}
 
 
+def with_metric(result: float | dict[str, Any], metric: str) -> float | dict[str, Any]:
+    """verl's group filter stops the run at a row with no number under its metric, and keeps one with NaN."""
+    values = result if isinstance(result, dict) else {"acc": result}
+    if metric == "reward" or isinstance(values.get(metric), Real):
+        return result
+    return {"score": result} | values | ({} if metric == "score" else {metric: math.nan})
+
+
 def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
         if isinstance(value, Mapping):

@@ -15,12 +15,13 @@ from verl_ext.common.files import replacing
 from verl_ext.common.wording import printable
 from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.runs.checkpoint import SEAL
-from verl_ext.runs.log import BadRecord, Metrics, log_line, read_log
+from verl_ext.runs.log import Damaged, Metrics, log_line, read_log
 
 FORMAT_VERSION = 1
 # verl logs this in the steps that saved a checkpoint, after the save has ended.
 SAVED = "timing_s/save_checkpoint"
 PROMPT_ORDER = "data.pt"
+_UNRECORDED = "unrecorded_"
 
 
 class RunFolder:
@@ -71,10 +72,12 @@ class RunFolder:
     def refusal(self, cause: str) -> UsageError:
         """With the way on that needs nothing of this folder but a checkpoint."""
         if not (steps := self.saved_steps()):
-            return UsageError(f"{cause} Put it back as it was, or set another RUN_DIR.")
-        return UsageError(
-            f"{cause} Put it back as it was, or go on in another RUN_DIR with "
-            f"trainer.resume_mode=resume_path trainer.resume_from_path={self.checkpoint(steps[-1])}"
+            return Damaged(cause, "Put it back as it was, or set another RUN_DIR.")
+        apart = " and trainer.default_local_dir" * (self.path not in self.checkpoints.parents)
+        return Damaged(
+            cause,
+            f"Put it back as it was, or go on in another RUN_DIR{apart} with "
+            f"trainer.resume_mode=resume_path trainer.resume_from_path={self.checkpoint(steps[-1])}",
         )
 
     def write_config(self, config: Mapping[str, Any], versions: Mapping[str, str]) -> None:
@@ -84,8 +87,8 @@ class RunFolder:
     def read_metrics(self) -> Metrics:
         try:
             return dict(read_log(self.metrics_file).records) if self.metrics_file.exists() else {}
-        except BadRecord as error:
-            raise self.refusal(error.cause) from None
+        except Damaged as error:
+            raise self.refusal(error.fault) from None
 
     def append_metrics(self, step: int, data: Mapping[str, Any]) -> None:
         with self.metrics_file.open("a", encoding="utf-8") as file:
@@ -134,10 +137,15 @@ class RunFolder:
             with file.open("rb") as opened:
                 os.fsync(opened.fileno())
 
-    def drop_unfinished_checkpoint(self) -> None:
-        """That of the step which was under way, if it had begun one."""
-        if not ((begun := self.checkpoint(max(self.read_metrics(), default=0) + 1)) / SEAL).exists():
-            shutil.rmtree(begun, ignore_errors=True)
+    def drop_unfinished_checkpoint(self) -> Path | None:
+        """That of the step which was under way. One that may be whole is set aside: returns where."""
+        if ((begun := self.checkpoint(max(self.read_metrics(), default=0) + 1)) / SEAL).exists():
+            return None
+        aside = begun.with_name(f"{_UNRECORDED}{begun.name}")
+        if (begun / PROMPT_ORDER).exists() and not aside.exists():
+            return begun.rename(aside)
+        shutil.rmtree(begun, ignore_errors=True)
+        return None
 
     def rewind(self) -> int:
         """Return the last whole checkpoint's step, and drop the records after it: those are trained again."""
@@ -152,6 +160,9 @@ class RunFolder:
             self.checkpoint(step).rename(self.checkpoints / f".pruned_{step}")
         for pruned in self.checkpoints.glob(".pruned_*"):
             shutil.rmtree(pruned)
+        for aside in self.checkpoints.glob(f"{_UNRECORDED}*[0-9]"):
+            if int(aside.name.rpartition("_")[2]) <= self.last_checkpoint():
+                shutil.rmtree(aside)
 
 
 def read_yaml(file: Path) -> dict[str, Any] | None:

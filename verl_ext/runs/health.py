@@ -87,7 +87,7 @@ def _outliers(metrics: Metrics, settings: Mapping[str, Any]) -> Iterator[Finding
 
 def _masked(metrics: Metrics) -> Iterator[Finding]:
     causes = {
-        "rollout_corr/rollout_rs_masked_fraction": "Widen algorithm.rollout_correction.rollout_rs_threshold",
+        "rollout_corr/rollout_rs_masked_fraction": "Start a run with a wider rollout_rs_threshold",
         "actor/nonfinite_frac": "They held NaN or infinity: check the model and the rewards",
     }
     for name, cause in causes.items():

@@ -22,10 +22,12 @@ class Log(NamedTuple):
     """Where the next reading begins."""
 
 
-class BadRecord(UsageError):
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause} Repair or remove it.")
-        self.cause = cause
+class Damaged(UsageError):
+    """A caller may know a better remedy."""
+
+    def __init__(self, fault: str, remedy: str = "Repair or remove it.") -> None:
+        super().__init__(f"{fault} {remedy}")
+        self.fault = fault
 
 
 def read_log(path: Path, start: int = 0, edited: bool = False, keep: Keep = dict) -> Log:
@@ -45,7 +47,7 @@ def read_log(path: Path, start: int = 0, edited: bool = False, keep: Keep = dict
                 if isinstance(error, json.JSONDecodeError) and last and line[0] in "{\0":
                     return Log(records, True, file.tell() - len(line.encode()))
                 form = '{"step": …, "data": {…}}, as verl\'s file logger writes'
-                raise BadRecord(f"{path}, line {number}: this is not {form}.") from None
+                raise Damaged(f"{path}, line {number}: this is not {form}.") from None
         return Log(records, False, file.tell())
 
 

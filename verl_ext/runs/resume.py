@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from verl_ext.common.overrides import within
@@ -102,6 +103,19 @@ def _check_last_checkpoint(folder: RunFolder, now: Flat) -> None:
         way_on = back if earlier[-1] else "set another RUN_DIR to start again"
         meant = f" If no weight or state is affected, remove {SEAL} there." * (checkpoint / SEAL).exists()
         raise UsageError(f"{damage} Put it back, or {way_on}.{meant}")
+
+
+def check_start(now: Flat) -> None:
+    """Of a run that begins from another's checkpoint, where this machine can see that."""
+    start, trains = Path(now.get("trainer.resume_from_path") or ""), not now.get("trainer.val_only")
+    if not start.is_dir():
+        return
+    if not (step := start.name.rpartition("global_step_")[2]).isdecimal():
+        raise UsageError(f"trainer.resume_from_path={start} must name a folder global_step_N.")
+    if damage := find_damage(start, [PROMPT_ORDER] * trains):
+        raise UsageError(f"{damage} Put it back, or set another trainer.resume_from_path.")
+    if trains and int(step) >= last_step(now, {}):
+        raise UsageError(f"{start} has trained all the steps. For more, raise trainer.total_training_steps.")
 
 
 def check_same_run(folder: RunFolder, before: Flat, now: Flat, origin: Origin) -> None:

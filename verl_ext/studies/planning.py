@@ -11,6 +11,7 @@ from verl_ext.errors import UsageError
 from verl_ext.launch.processes.environment import prepare_environment
 from verl_ext.launch.variables import read_launch
 from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.log import Damaged
 from verl_ext.runs.resume import check_same_run, last_step
 from verl_ext.runs.settings import DECIDES_THE_START, differing_keys, settings_of_run
 from verl_ext.studies.file import Recipe, Study
@@ -81,7 +82,12 @@ def finished_folder(job: Job, arms: Arms) -> RunFolder | None:
     """Where the job's whole result is, if anywhere. A folder that holds another run is refused."""
     arm = arms[job.arm]
     for folder in filter(None, (job.folder, job.record)):
-        saved, metrics = folder.read_config(), folder.read_metrics()
+        try:
+            saved, metrics = folder.read_config(), folder.read_metrics()
+        except Damaged as error:
+            raise Damaged(
+                error.fault, f"Put it back, or move {folder.path} away to train it again."
+            ) from None
         if saved is not None and any(metrics):
             before = settings_of_run(saved)
             theirs = {key: before.get(key) for key in before | arm.settings if _NOT_IN_THE_PLAN.search(key)}

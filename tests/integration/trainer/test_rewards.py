@@ -64,3 +64,9 @@ def test_a_failure_gives_no_accuracy_to_a_reward_that_has_none(folder):
     results = {"acc": [None, torch.nan], ERROR_KEY: [None, "hung"]}
     RewardFailures(folder, 4).in_validation(results, 2, step=5)
     assert results == {}
+
+
+def test_a_score_stays_apart_from_a_reward_that_has_a_penalty(folder):
+    results = {"reward": [0.5, 0.25], "score": [1.0, None]}
+    RewardFailures(folder, 4).in_validation(results, 2, step=5)
+    assert results["score"] == [1, 0.25]

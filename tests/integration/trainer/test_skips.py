@@ -2,6 +2,7 @@ import json
 
 import pytest
 import torch
+from verl.utils import tensordict_utils as tu
 
 from support.fixed_batch import as_batch, make_rows
 from verl_ext.errors import UsageError
@@ -26,3 +27,12 @@ def test_skipped_updates_are_counted_saved_where_the_warning_says_and_stop_the_r
     assert json.loads(files[0].read_text().splitlines()[0])["response"] == str(rows[0]["responses"].tolist())
     with pytest.raises(UsageError, match="3 updates in a row"):
         report_skips(folder, 7, 3, limit=3)
+
+
+def test_distillations_call_on_the_logits_passes_through(tmp_path):
+    def train(_data, loss_function):
+        return loss_function(student_logits=3)
+
+    data = as_batch(make_rows(16))
+    tu.assign_non_tensor(data, **Orders(run_dir=tmp_path).for_batch())
+    assert Skips(0, list).watch(train, data, dict, scaling=False) == {"student_logits": 3}

@@ -19,10 +19,13 @@ def test_no_answer_is_no_vote():
 
 
 def test_a_value_that_is_no_number_is_left_out_of_its_mean_and_the_others_stand():
-    found = metrics_of(length=[2, "long", math.nan, None, [3, 5], [{"a": 1}]], note=["a", 1.0, *"bcde"])
+    found = metrics_of(
+        length=[2, "long", math.nan, None, [3, 5], [-math.inf, math.inf]], note=["a", 1.0, [{"a": 1}], *"cde"]
+    )
     assert (found["length"]["mean@2"], found["note"]["mean@1"]) == (3, 1)
 
 
 def test_what_is_saved_is_json_and_keeps_verls_score():
     saved = for_saving({"acc": [1.0, math.nan], "score": [None, 0.0], "pred": ["a", None]})
     assert json.dumps(saved, allow_nan=False) == '{"acc": [1.0, null], "pred": ["a", null]}'
+    assert for_saving({"score": [1.0]}) == {"score": [1.0]}

@@ -82,10 +82,9 @@ def derive_sizes(config: DictConfig, named: Collection[str]) -> None:
             derived[f"{ROLLOUT}.checkpoint_engine.custom_backend_module"] = "verl_ext.cpu.transport"
     if rollout.name == "vllm":
         # verl asks for the model's whole context, and vLLM refuses to start unless its cache can hold that.
-        own = OmegaConf.select(rollout, "engine_kwargs.vllm.max_model_len") or 0
-        derived[f"{ROLLOUT}.max_model_len"] = (
-            own if own > 0 else rollout.prompt_length + rollout.response_length
-        )
+        own = OmegaConf.select(rollout, "engine_kwargs.vllm.max_model_len")
+        longest = rollout.prompt_length + rollout.response_length
+        derived[f"{ROLLOUT}.max_model_len"] = own if own in range(1, longest) else longest
     for key in derived.keys() - set(named):
         OmegaConf.update(config, key, derived[key])
     if rollout.name == "cpu":

@@ -63,6 +63,9 @@ def report_skips(folder: RunFolder, step: int, in_a_row: int, limit: int) -> Non
 
 def _with_contagious_nan(loss_function: Loss, **arguments: Any) -> Any:
     """verl looks only at the gradient, which can be finite where the loss is not."""
+    if "student_logits" in arguments:
+        # Distillation also calls it on the logits, for other values.
+        return loss_function(**arguments)
     loss, metrics = loss_function(**arguments)
     return loss * torch.where(loss.isfinite(), 1.0, torch.nan), metrics
 

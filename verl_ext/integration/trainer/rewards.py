@@ -72,7 +72,8 @@ class RewardFailures:
             self._report(len(failed), rows, f"{where}. All are in {self._folder.validation_file(step)}")
         if "score" in results:
             # A reward that is a bare number has none, so the failures would be its only values.
-            results["score"] = list(results["reward"])
+            pairs = zip(results["score"], results["reward"], strict=False)
+            results["score"] = [reward if score is None else score for score, reward in pairs]
         accuracies = list(zip(errors, results.pop("acc", ()), strict=False))
         if any(acc is not None for error, acc in accuracies if not error):
             results["acc"] = [0.0 if error else acc for error, acc in accuracies]
@@ -81,5 +82,5 @@ class RewardFailures:
     def _report(self, failed: int, rows: int, where: str) -> None:
         text = f"the reward failed on {failed} of {rows} {where}"
         if 2 * failed > rows:
-            raise UsageError(f"{text}. Repair the reward or the data.")
+            raise UsageError(f"{text}. Repair the reward, or change the data and RUN_DIR.")
         self._folder.warn(text)

@@ -21,8 +21,8 @@ class Sampling:
         if self._max_batches and first > self._max_batches * self._data.train_batch_size:
             raise UsageError(
                 f"Step {step} drew {first} prompts and still has too few usable groups: "
-                "their rewards are all equal, or their rollouts fail. Change the data, "
-                "set algorithm.filter_groups.enable=false, or raise verl_ext.max_batches_per_step."
+                "their rewards are all equal, or their rollouts fail. Raise verl_ext.max_batches_per_step, "
+                "or in another RUN_DIR change the data or set algorithm.filter_groups.enable=false."
             )
         return [f"{step:08d}-{number:08d}" for number in range(first, self._drawn)]
 

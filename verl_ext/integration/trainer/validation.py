@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 
 from verl_ext.integration.orders import NO_VOTE
 
@@ -18,16 +17,16 @@ def for_metrics(results: Columns) -> dict[str, list[object]]:
 
 
 def for_saving(results: Columns) -> dict[str, list[object]]:
-    """JSON has no NaN. `score` would replace verl's own, with a gap where a reward was a bare number."""
+    """JSON has no NaN. `score` replaces verl's own, and has gaps where a reward was a bare number."""
     return {
         key: [_number(value) if isinstance(value, float) else value for value in values]
         for key, values in results.items()
-        if key != "score"
+        if key != "score" or None not in values
     }
 
 
 def _number(value: object) -> float | None:
     if isinstance(value, list) and value and all(isinstance(item, int | float) for item in value):
-        value = fmean(value)
+        value = sum(value) / len(value)
     value = value.item() if hasattr(value, "item") else value
     return value if isinstance(value, int | float) and math.isfinite(value) else None

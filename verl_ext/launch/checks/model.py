@@ -28,6 +28,11 @@ def check_model(config: DictConfig, dry_run: bool) -> list[str]:
             f"data.max_response_length={response} leaves no room for a prompt: MODEL_PATH={model.path} "
             f"takes {context} tokens. Lower it, or take a model with a longer context."
         )
+    rollout = config.actor_rollout_ref.rollout
+    # The trainer itself shortens the default, which is the longest prompt and response.
+    own = rollout.name != "cpu" and rollout.max_model_len not in (None, rollout.prompt_length + response)
+    if own and isinstance(context, int) and rollout.max_model_len > context:
+        raise UsageError(f"actor_rollout_ref.rollout.max_model_len is above the model's {context}. Lower it.")
     if not mbridge:
         return []
     remedy = "Install megatron-bridge, or use TRAIN_BACKEND=fsdp2."
