@@ -142,3 +142,22 @@ def test_settings_may_change_until_a_step_is_trained(tmp_path, steps, refused):
         folder.append_metrics(step, {})
     with pytest.raises(UsageError, match="other settings") if refused else nullcontext():
         check_resumable(folder, config(tmp_path, seed=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("global_step_2", {"total_training_steps": 3}, None),
+        ("global_step_2", {"total_training_steps": 2}, "has trained all the steps"),
+        ("global_step_2", {"total_training_steps": 2, "val_only": True}, None),
+        ("global_step_9", {}, r"data\.pt is missing"),
+        ("global_step_9", {"val_only": True}, None),
+        ("on_another_machine", {}, None),
+        ("", {}, "must name a folder"),
+    ],
+)
+def test_anothers_checkpoint_must_be_whole_and_leave_steps_to_train(folder, name, settings, cause):
+    folder.checkpoint(9).mkdir()
+    settings = settings | {"resume_from_path": str(folder.checkpoints / name)}
+    with pytest.raises(UsageError, match=cause) if cause else nullcontext():
+        resume.check_start({f"trainer.{key}": value for key, value in settings.items()})

@@ -2,13 +2,14 @@
 
 import pytest
 
+from verl_ext import objective
 from verl_ext.algorithms.objectives import OBJECTIVES
 from verl_ext.errors import UsageError
 
 
 def describe(name, **given):
-    objective = OBJECTIVES[name]
-    return objective.describe(**objective.resolve(given.get))
+    found = OBJECTIVES[name]
+    return found.describe(**found.resolve(given.get))
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,11 @@ def test_the_bounds_in_force(name, given, words):
 def test_a_value_out_of_range_is_refused(name, given, words):
     with pytest.raises(UsageError, match=words):
         describe(name, **given)
+
+
+def test_every_member_of_a_union_must_be_a_type_that_a_config_holds(restored_registries):
+    def formula(tokens, *, scale: float | list = 1.0):
+        """Never called."""
+
+    with pytest.raises(UsageError, match="The setting scale of formula needs a type"):
+        objective("listed")(formula)
