@@ -26,3 +26,8 @@ def test_several_ranks_need_the_windows_counts_and_a_mode_must_be_known():
         Window(ranks=2).token_share(LOSSES, MASK, "token-mean")
     with pytest.raises(UsageError, match="loss_agg_mode"):
         Window().token_share(LOSSES, MASK, "mean")
+
+
+@pytest.mark.parametrize("aggregation", ["token-mean", "seq-mean-token-mean"])
+def test_a_window_of_one_token_has_that_tokens_loss(aggregation):
+    assert Window(1, 1).token_share(LOSSES[1:], MASK[1:], aggregation) == 8
