@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+import zlib
 
 import pytest
 
@@ -114,6 +115,8 @@ def test_a_large_file_is_known_by_its_size_and_blocks_from_end_to_end(tmp_path):
     with (tmp_path / "weights").open("wb") as file:
         file.truncate(160 << 20)
         checkpoint.seal(tmp_path)
+        sixteen_blocks = [160 << 20, zlib.crc32(bytes(16 << 20))]
+        assert json.loads((tmp_path / checkpoint.SEAL).read_text())["files"] == {"weights": sixteen_blocks}
         assert checkpoint.find_damage(tmp_path, []) is None
         file.seek(150 << 20)
         file.write(b"x")

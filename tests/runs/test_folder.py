@@ -8,7 +8,7 @@ import pytest
 from verl_ext.errors import UsageError
 from verl_ext.runs import resume
 from verl_ext.runs.folder import SAVED, RunFolder
-from verl_ext.runs.settings import settings_of_run
+from verl_ext.runs.settings import CHOSEN, added_by_a_release, settings_of_run
 
 
 def config(path, **changes):
@@ -129,7 +129,8 @@ def test_a_run_that_never_saved_starts_again_unless_it_has_ended(tmp_path, last,
     folder, settings = RunFolder(tmp_path), config(tmp_path)
     settings["trainer"]["total_training_steps"] = total
     folder.write_config(settings, {})
-    folder.append_metrics(last, {})
+    for step in range(last + 1):
+        folder.append_metrics(step, {})
     with pytest.raises(UsageError, match="would overwrite its metrics") if refused else nullcontext():
         check_resumable(folder, settings)
 
@@ -161,3 +162,9 @@ def test_anothers_checkpoint_must_be_whole_and_leave_steps_to_train(folder, name
     settings = settings | {"resume_from_path": str(folder.checkpoints / name)}
     with pytest.raises(UsageError, match=cause) if cause else nullcontext():
         resume.check_start({f"trainer.{key}": value for key, value in settings.items()})
+
+
+def test_a_key_is_a_releases_only_if_no_run_chose_its_value():
+    before, default, chosen = {}, {"new": 1, CHOSEN: []}, {"new": 2, CHOSEN: ["new"]}
+    assert added_by_a_release("new", [before, default])
+    assert not added_by_a_release("new", [before, default, chosen])

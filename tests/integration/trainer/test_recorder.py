@@ -1,7 +1,10 @@
+import json
+
 import pytest
 
 from verl_ext.errors import WorkerDied
 from verl_ext.integration.trainer.recorder import Recorder
+from verl_ext.runs.checkpoint import SEAL
 from verl_ext.runs.folder import SAVED, RunFolder
 
 
@@ -23,6 +26,17 @@ def train(folder, saving, steps, keep=None):
 def test_old_checkpoints_go_once_a_new_one_is_whole(folder, keep, left):
     train(folder, (1, 2, 3), 4, keep)
     assert sorted(folder.checkpoints.iterdir()) == list(map(folder.checkpoint, left))
+
+
+def test_a_checkpoint_is_flushed_before_its_record_and_sealed_and_pruned_for_at_once(folder, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(
+        folder, "flush_checkpoint", lambda step: flushed.append((step, max(folder.read_metrics())))
+    )
+    train(folder, (1, 3), 3, keep=1)
+    assert flushed == [(1, 0), (3, 2)]
+    assert list(folder.checkpoints.iterdir()) == [folder.checkpoint(3)]
+    assert json.loads((folder.checkpoint(3) / SEAL).read_text()) == {"format_version": 1, "files": {}}
 
 
 def test_a_step_in_which_a_worker_died_is_not_recorded(folder):
