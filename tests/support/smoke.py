@@ -154,8 +154,11 @@ def smoke(tiny, algorithm, folder, probability_tolerance=1e-4, kl_tolerance=1e-7
 
 def assert_lag_reaches(run, lag):
     assert max(run.series("training/off_policy/trajectory_staleness_worst/max")) == lag
+    # By its timing, such a run may meet a step without any advantage, and that has no ratios.
+    steps = [record["data"] for record in run.records if record["step"] > 0]
+    trained = [data for data in steps if data["savings/zero_advantage_frac"] < 1]
     # The old policy stays put while a rollout's updates move the current one.
-    assert max(run.series("actor/probs_ratio_max")) > 1.05
+    assert max(data["actor/probs_ratio_max"] for data in trained) > 1.05
 
 
 def assert_no_prompt_is_lost(dumps, steps, lag):
