@@ -2,15 +2,13 @@
 
 import json
 import os
-import shutil
 import signal
-import subprocess
 from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from support.live import assert_same_training, started
+from support.live import OWN_MOUNTS, assert_same_training, can_mount, started
 from support.smoke import (
     ON_POLICY_KL,
     SMOKE,
@@ -27,7 +25,6 @@ from verl_ext.runs.folder import RunFolder
 STEPS = 12
 # The tiny task has 56 prompts, and a step takes 8.
 EPOCH = 7
-OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 # Moves the run to a disk with no room for another checkpoint, runs it there, and moves it back.
 ON_A_FULL_DISK = """
 run="$1" disk="$2"; shift 2
@@ -85,8 +82,7 @@ def interrupted(tiny, folder, worker_killed):
 @pytest.fixture(scope="module")
 def disk_filled(tiny, folder, interrupted, tmp_path_factory):
     disk = str(tmp_path_factory.mktemp("disk"))
-    probe = [*OWN_MOUNTS, "mount", "-t", "tmpfs", "none", disk]
-    if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
+    if not can_mount(disk):
         return None
 
     def contents():

@@ -74,12 +74,14 @@ def test_a_moved_run_finds_its_checkpoints(folder, tmp_path):
     assert RunFolder.open(folder.path.rename(tmp_path / "moved")).whole_checkpoints() == [1, 2]
 
 
-def test_a_second_run_on_the_folder_is_refused(folder):
+def test_a_second_run_on_the_folder_is_refused_until_the_first_has_ended(folder):
     with (
         folder.lock(),
         pytest.raises(UsageError, match="Another run is using"),
         RunFolder(folder.path).lock(),
     ):
+        pass
+    with RunFolder(folder.path).lock():
         pass
 
 

@@ -13,6 +13,16 @@ from support.smoke import ACTOR, assert_lag_reaches, assert_sampler_follows_acto
 from support.studies import tiny_study
 
 RAY = str(Path(sys.executable).with_name("ray"))
+# The command line, with a job server that takes jobs and then says nothing of them.
+WITHOUT_AN_ANSWER = """
+from unittest.mock import Mock
+from ray.job_submission import JobSubmissionClient
+from verl_ext.cli import app
+from verl_ext.studies import runners
+
+JobSubmissionClient.get_job_status, runners._UNANSWERED_POLLS = Mock(side_effect=ConnectionError), 1
+app()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -88,3 +98,17 @@ def test_a_study_hands_its_arms_to_the_job_server_and_they_do_not_mix(tiny, tmp_
     report = json.loads((folder / "report.json").read_text())
     assert report["unmatched"] == report["seeds_with_different_first_rollouts"] == []
     assert report["arms"] == {"grpo": [0], "cispo [é]": [0]}
+
+
+def test_a_study_that_lost_the_job_server_picks_its_job_up(tiny, tmp_path, cluster):
+    folder, address = tmp_path / "study", cluster["RAY_API_SERVER_ADDRESS"]
+    environment = tiny.environment(folder, **cluster)
+    study = ["study", str(tiny_study(tiny, tmp_path, seeds=1)), "--job-server", address]
+    # So many steps that the jobs are still under way when the study comes back.
+    study.append("trainer.total_training_steps=20")
+    lost = run_command([sys.executable, "-c", WITHOUT_AN_ANSWER, *study], folder, environment)
+    assert (lost.code, "The same command picks its jobs up." in lost.output) == (1, True), lost.output
+    again = run_command([sys.executable, "-m", "verl_ext", *study], folder, environment).ok()
+    assert "0 of 2 finished" in again.output
+    jobs = json.loads(subprocess.check_output([RAY, "list", "jobs", "--format", "json"], env=environment))
+    assert [job["status"] for job in jobs if str(folder) in str(job["metadata"])] == ["SUCCEEDED"] * 2

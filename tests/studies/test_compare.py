@@ -165,6 +165,18 @@ def test_refusals(tmp_path):
     assert "x.jsonl, line 1" in printed(tmp_path / "x.jsonl", code=2)
 
 
+@pytest.mark.parametrize("name", ["config.yaml", "metrics.jsonl"])
+def test_a_run_is_compared_once_what_was_refused_is_repaired_or_removed(tmp_path, name):
+    expected = compare(two_arms(tmp_path, [0.5], [0.7]))
+    sound = (file := tmp_path / "other0" / name).read_text()
+    file.write_text(f"[1]\n{sound}")
+    assert "Repair or remove it." in printed(tmp_path, code=2)
+    file.write_text(sound)
+    assert compare(tmp_path) == expected
+    (tmp_path / "other0" / "config.yaml").unlink()
+    assert len(compare(tmp_path)["arms"]) == 2
+
+
 def test_names_stay_text_in_markdown_and_on_the_terminal(tmp_path):
     from markdown_it import MarkdownIt
 

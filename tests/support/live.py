@@ -1,5 +1,6 @@
 """A launcher while it runs, to be interrupted."""
 
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -10,6 +11,8 @@ import psutil
 
 from support.smoke import TIMEOUT_SECONDS, Run
 from verl_ext.runs.folder import RunFolder
+
+OWN_MOUNTS = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
 class Live:
@@ -70,6 +73,11 @@ def started(command, folder, environment):
                 with suppress(psutil.NoSuchProcess):
                     own.kill()
             process.wait()
+
+
+def can_mount(folder):
+    probe = [*OWN_MOUNTS, "mount", "-t", "tmpfs", "none", folder]
+    return shutil.which("unshare") and subprocess.run(probe, capture_output=True).returncode == 0
 
 
 def is_alive(process):
