@@ -107,6 +107,7 @@ def test_it_learns_with_a_sampler_that_follows_and_a_reference_that_does_not(run
 def test_the_terminal_shows_plan_progress_and_result_and_no_chatter(run):
     for text in (
         "2 updates per rollout",
+        "not zero_advantage_rows: the KL term needs every row",
         "step 12/12  reward",
         " left",
         "accuracy",

@@ -9,7 +9,7 @@ from support.planning import configured
 from support.smoke import ACTOR
 from verl_ext import objective
 from verl_ext.configs.settings import Savings
-from verl_ext.integration.config.savings import allowed_savings
+from verl_ext.integration.config.savings import allowed_savings, describe_savings
 
 ALL = OLD, ZERO, SHARED, LOGITS = tuple(asdict(Savings()))
 MODEL, CORRECTION = "actor_rollout_ref.model", "algorithm.rollout_correction"
@@ -18,7 +18,7 @@ MODEL, CORRECTION = "actor_rollout_ref.model", "algorithm.rollout_correction"
 def off(values=(), groups=(), **model):
     """Why each saving is off."""
     model = AutoConfig.for_model(**({"model_type": "llama"} | model))
-    savings, reasons = allowed_savings(configured(dict(values), *groups), model)
+    savings, reasons = allowed_savings(configured(dict(values), *groups), model.get_text_config().to_dict())
     assert {name for name, on in asdict(savings).items() if not on} == reasons.keys()
     return reasons
 
@@ -56,10 +56,8 @@ def test_what_a_setting_rules_out(key, value, names, cause):
         ({}, ()),
         ({"attention_dropout": 0.1}, ALL),
         ({"resid_pdrop": 0.1}, ALL),
-        ({"model_type": "gemma"}, (SHARED, LOGITS)),
-        ({"model_type": "gemma2"}, (SHARED, LOGITS)),
-        ({"model_type": "mistral", "sliding_window": 64}, (SHARED, LOGITS)),
-        ({"sliding_window": 64, "use_sliding_window": False}, ()),
+        ({"model_type": "gemma3", "text_config": {"attention_dropout": 0.1}}, ALL),
+        ({"model_type": "mistral", "sliding_window": 64}, ()),
         ({"model_type": "qwen3_moe", "output_router_logits": True}, ALL[1:]),
     ],
 )
@@ -80,6 +78,14 @@ def test_an_objective_must_declare_that_it_learns_nothing_without_an_advantage()
     assert off({f"{ACTOR}.policy_loss.loss_mode": "undeclared"}).keys() == {ZERO}
 
 
+def test_the_plan_names_those_that_are_on_and_the_reason_for_each_other():
+    config = configured({f"{ACTOR}.use_kl_loss": True, f"verl_ext.savings.{SHARED}": False})
+    assert describe_savings(config, {}) == (
+        f"{OLD}, {LOGITS}; not {ZERO}: the KL term needs every row; not {SHARED}: turned off"
+    )
+    assert describe_savings(configured({}), {"dropout": 0.1}).startswith(f"none; not {', '.join(ALL)}: with")
+
+
 def test_the_first_reason_is_the_one_given():
     assert "distillation" in off({"distillation.enabled": True, f"{ACTOR}.use_kl_loss": True})[ZERO]
 
@@ -89,7 +95,7 @@ def test_the_first_reason_is_the_one_given():
     [(LOGITS, Savings(True, True, False, False), [SHARED]), (SHARED, Savings(True, True, False, True), [])],
 )
 def test_a_switch_that_is_off_needs_no_reason_and_sharing_builds_on_response_logits(switch, savings, reasons):
-    result = allowed_savings(configured({f"verl_ext.savings.{switch}": False}), AutoConfig.for_model("llama"))
+    result = allowed_savings(configured({f"verl_ext.savings.{switch}": False}), {})
     assert (result[0], list(result[1])) == (savings, reasons)
 
 

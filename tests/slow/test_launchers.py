@@ -1,9 +1,13 @@
 """The launchers and settings that the default tests only compose."""
 
+import json
+import random
+
 import pytest
 
 from support.planning import LAYOUTS, PAPERS, assert_plans_for_gpus
 from support.smoke import ACTOR, assert_lag_reaches, assert_sampler_follows_actor
+from support.tiny_model import FILLERS
 from support.weights import assert_export_scores_the_same, final_weights, initial_weights
 
 # Without the correction, the first update of each rollout skips its old-policy pass.
@@ -29,6 +33,23 @@ def test_a_lag_of_2_holds_across_a_resume(tiny, tmp_path):
         run = tiny.launch("gmpo", tmp_path / "run", UNCORRECTED, steps=steps, MODE="async", MAX_LAG="2").ok()
         assert run.steps == list(range(steps + 1))
         assert_lag_reaches(run, 2)
+
+
+def test_4_ranks_pass_hardly_more_tokens_than_one_with_a_prompt_of_100(tiny, tmp_path):
+    chance, rows = random.Random(0), []
+    for row in map(json.loads, (tiny.task / "train.jsonl").read_text().splitlines()):
+        row["prompt"][0]["content"] = " ".join([*chance.choices(FILLERS, k=95), row["prompt"][0]["content"]])
+        rows.append(json.dumps(row))
+    (file := tmp_path / "long.jsonl").write_text("\n".join(rows))
+    settings = (f"data.train_files={file}", "data.max_prompt_length=110", "trainer.val_before_train=false")
+    one, four = (
+        tiny.launch("gmpo", tmp_path / ranks, *settings, steps=3, NGPUS_PER_NODE=ranks).ok() for ranks in "14"
+    )
+    assert min(four.series("prompt_length/min")) >= 100
+    assert four.series("actor/grad_norm") == pytest.approx(one.series("actor/grad_norm"), rel=1e-3)
+    shares = list(zip(one.series("savings/token_frac"), four.series("savings/token_frac"), strict=True))
+    print(f"savings/token_frac on one rank and on four: {shares}")
+    assert all(0 < alone <= apart <= 1.3 * alone for alone, apart in shares)
 
 
 def test_lora_trains_and_exports_with_its_adapter_folded_in(tiny, tmp_path):

@@ -98,7 +98,7 @@ def test_arms_that_would_not_be_matched_are_refused(run, tmp_path, override, mes
 def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_settings(
     run, tiny, tmp_path, monkeypatch
 ):
-    """The runs are stand-ins. tests/e2e/test_study.py has real ones."""
+    """The runs are stand-ins. tests/slow/test_study.py has real ones."""
     begun, broken = [], {"grpo"}
 
     def start(job, environ):

@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
 
@@ -49,6 +50,7 @@ class Outcome:
     tokens: int = 0
     """Passed through the model, on all ranks."""
     flash_calls: int = 0
+    packed_passes: int = 0
 
 
 def make_rows(vocabulary_size, advantages=ADVANTAGES, prompt_lengths=(5, 3, 6)):
@@ -97,7 +99,7 @@ def actor_config(loss_mode, policy_loss=None, **settings):
     )
 
 
-def fsdp_worker(model, strategy="fsdp2"):
+def fsdp_worker(model, strategy="fsdp2", **model_settings):
     """Its learning rate is 0, so that every case meets the same weights."""
     from verl.trainer.config import CheckpointConfig
     from verl.workers.config import FSDPEngineConfig, FSDPOptimizerConfig, HFModelConfig, TrainingWorkerConfig
@@ -109,7 +111,7 @@ def fsdp_worker(model, strategy="fsdp2"):
             path=str(model),
             override_config={"attn_implementation": "sdpa"},
             use_remove_padding=False,
-            enable_gradient_checkpointing=False,
+            **{"enable_gradient_checkpointing": False} | model_settings,
         ),
         engine_config=FSDPEngineConfig(
             strategy=strategy,
@@ -128,7 +130,7 @@ def fsdp_worker(model, strategy="fsdp2"):
 
 def fsdp_gradient(worker):
     """FSDP1's is whole on one rank only."""
-    shards = [parameter.grad for parameter in worker.engine.module.parameters()]
+    shards = [parameter.grad for parameter in worker.engine.module.parameters() if parameter.grad is not None]
     return torch.cat([getattr(shard, "full_tensor", shard.detach)().flatten() for shard in shards]).cpu()
 
 
@@ -144,7 +146,9 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
 
     engine = worker.engine
     rank, ranks = engine.get_data_parallel_rank(), engine.get_data_parallel_size()
-    rows = make_rows(worker.model_config.hf_config.vocab_size, case.advantages, case.prompt_lengths)
+    rows = make_rows(
+        worker.model_config.hf_config.get_text_config().vocab_size, case.advantages, case.prompt_lengths
+    )
     rows = rows[rank * ROWS // ranks : (rank + 1) * ROWS // ranks]
     split = SPLITS[case.split] | ({"micro_batch_size_per_gpu": len(rows)} if case.split == "whole" else {})
     split |= case.data | Orders(**case.orders).for_batch()
@@ -174,19 +178,26 @@ def run_case(worker, case, read_gradient=fsdp_gradient):
     return Outcome(gradients[0], logged)
 
 
-def run_fsdp_cases(model, cases, strategy="fsdp2"):
-    worker = fsdp_worker(model, strategy)
+def run_on_models(models, cases):
+    return {name: run_fsdp_cases(path, cases, **settings) for name, (path, settings) in models.items()}
+
+
+def run_fsdp_cases(model, cases, strategy="fsdp2", **model_settings):
+    worker = fsdp_worker(model, strategy, **model_settings)
     embedded = []
-    embedding = next(
-        layer for layer in worker.engine.module.modules() if isinstance(layer, torch.nn.Embedding)
+    worker.engine.module.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: embedded.append(inputs[0].numel())
     )
-    embedding.register_forward_pre_hook(lambda _, inputs: embedded.append(inputs[0].numel()))
     outcomes = {}
     for name, case in cases.items():
         embedded.clear()
+        worker.engine._packed = Mock(wraps=partial(type(worker.engine)._packed, worker.engine))
         with as_if_flash(worker.engine) if case.flash else nullcontext([]) as calls:
             outcomes[name] = run_case(worker, case)
-        outcomes[name].flash_calls = len(calls)
+        outcomes[name].flash_calls, outcomes[name].packed_passes = (
+            len(calls),
+            worker.engine._packed.call_count,
+        )
         tokens = torch.tensor(sum(embedded))
         torch.distributed.all_reduce(tokens)
         outcomes[name].tokens = int(tokens)
@@ -205,11 +216,12 @@ def as_if_flash(engine):
         output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scaling)
         return output.transpose(1, 2), None
 
-    calls, own = [], engine._own_attention
+    config = engine.module.config
+    calls, own = [], config._attn_implementation
     AttentionInterface.register("flash_stand_in", attend)
-    engine._own_attention = engine._hf_config._attn_implementation = "flash_stand_in"
+    config._attn_implementation = "flash_stand_in"
     yield calls
-    engine._own_attention = engine._hf_config._attn_implementation = own
+    config._attn_implementation = own
 
 
 def assert_same_gradient(actual, expected):

@@ -14,6 +14,8 @@ _WHOLE_BATCH, _BY_ROW = "verl_ext_orders", "old_policy"
 
 # Stands for a `pred` of None on its way through verl's validation metrics.
 NO_VOTE = "\0no vote"
+# The engine's answer among an update's metrics: the tokens that a rank's passes took since the one before.
+PASSED_TOKENS = "passed_tokens"
 
 
 class OldPolicy(str, Enum):
@@ -35,6 +37,7 @@ class Orders:
     ratios_known: bool = True
     """False if some window of the step has no old policy to form a ratio with."""
     step: int = 0
+    """0 in the passes of the reference."""
     run_dir: Path | None = None
     """Where an update that is not finite is saved."""
     silent: bool = False

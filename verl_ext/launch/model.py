@@ -14,6 +14,7 @@ from omegaconf import DictConfig
 from verl_ext.data.cells import Messages
 from verl_ext.data.prepare import CountTokens
 from verl_ext.errors import UsageError
+from verl_ext.integration.config.compose import plain
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 _TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -65,12 +66,19 @@ def token_counter(model: str, trust_remote_code: bool, options: dict[str, Any]) 
     return count_tokens
 
 
-def model_settings(name: str, download: bool) -> dict[str, Any]:
+def model_settings(config: DictConfig, download: bool) -> dict[str, Any]:
     """A model's config.json. Empty if it is out of reach, which is for other checks to report."""
+    name = str(config.actor_rollout_ref.model.hf_config_path or config.actor_rollout_ref.model.path)
     with suppress(ValueError, OSError):
         if folder := _on_disk(name, "config.json") or (download and _download(name, ["config.json"])):
             return json.loads((folder / "config.json").read_bytes())
     return {}
+
+
+def text_settings(config: DictConfig, stored: dict[str, Any]) -> dict[str, Any]:
+    """Those of `model_settings` that hold for the language model, with the config's overrides."""
+    given = plain(config.actor_rollout_ref.model.override_config)
+    return stored | (stored.get("text_config") or {}) | given | (given.get("model_config") or {})
 
 
 def count_parameters(name: str) -> int | None:

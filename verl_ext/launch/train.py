@@ -14,13 +14,14 @@ from verl_ext.integration.config.compose import with_values
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.integration.config.objective import describe_loss
 from verl_ext.integration.config.plain_command import plain_command
+from verl_ext.integration.config.savings import describe_savings
 from verl_ext.integration.config.summary import describe_config
 from verl_ext.integration.job import import_worker_modules, run_job
 from verl_ext.launch.checks.memory import check_memory
 from verl_ext.launch.display.failure import explain_failure
 from verl_ext.launch.display.report import show_progress, show_result
 from verl_ext.launch.display.terminal import Chatter, show_rows
-from verl_ext.launch.model import count_parameters, local_model
+from verl_ext.launch.model import count_parameters, local_model, model_settings, text_settings
 from verl_ext.launch.plan import Plan, make_plan
 from verl_ext.launch.processes.ray_setup import LocalRay, local_ray, ray_session
 from verl_ext.launch.variables import Launch
@@ -69,6 +70,8 @@ def _show_plan(plan: Plan, console: Console, remark: str = "") -> None:
     console.print(plan.launch.algorithm + remark)
     for label, text in describe_config(plan.config).items():
         show_rows(console, plan.data.description if label == "data" and plan.data.files else [(label, text)])
+    model = text_settings(plan.config, model_settings(plan.config, download=False))
+    show_rows(console, [("savings", describe_savings(plan.config, model))])
     for warning in plan.warnings:
         console.print(f"warning: {warning}")
 

@@ -18,7 +18,8 @@ def windows(values=(), savings=None, size=4):
 
 
 def deal(windows, trained=(1,) * 8, ranks=1, first=True):
-    return windows.deal(KEYS, list(range(8)), list(map(bool, trained)), ranks, first)
+    rows = {key: windows.row(key, 1, 2 + n, bool(trained[n])) for n, key in enumerate(KEYS)}
+    return windows.deal(rows, ranks, first)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +64,15 @@ def test_untrained_rows_are_scored_only_to_fill_the_ranks_micro_batches():
 
 def test_each_rank_gets_its_share_of_each_window():
     assert deal(windows(), ranks=2).rows_of_rank == [[0, 3, 4, 7], [1, 2, 5, 6]]
+
+
+@pytest.mark.parametrize(("shared", "hands"), [(True, [[2, 3], [0, 1]]), (False, [[0, 3], [1, 2]])])
+def test_a_group_stays_on_one_rank_where_its_prompt_is_shared(shared, hands):
+    made = windows(savings=Savings(shared_prompt=shared))
+    keys = ["a_b_0_0", "a_b_1_0", "a_c_0_0", "a_c_1_0"]
+    dealt = made.deal({key: made.row(key, 100, 101 + n, True) for n, key in enumerate(keys)}, 2, False)
+    assert dealt.rows_of_rank == hands
+    assert dealt.to_score == [keys[row] for hand in hands for row in hand]
 
 
 @pytest.mark.parametrize(

@@ -4,28 +4,34 @@ from typing import Any
 
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
+from verl.utils.model import extract_multi_modal_inputs
 from verl.utils.py_functional import append_to_dict
 
 from verl_ext.packing.dealing import split_by_tokens
-from verl_ext.packing.layout import jagged
+from verl_ext.packing.layout import jagged, passed_tokens
+from verl_ext.packing.tree import tree_order
+
+
+def has_media(data: TensorDict) -> bool:
+    """Rows with equal tokens may then hold different pictures."""
+    given = extract_multi_modal_inputs(data.get("multi_modal_inputs", []))
+    return any(not name.endswith("token_type_ids") for name in given)
 
 
 def repeated_share(data: TensorDict) -> float:
-    """The share of the tokens that repeat another row's prompt."""
-    distinct = {tuple(prompt.tolist()) for prompt in data["prompts"].unbind()}
-    return (len(data["prompts"].values()) - sum(map(len, distinct))) / len(data["input_ids"].values())
+    """The share of the tokens that a row begins with as another does."""
+    order = tree_order(passed_tokens(data["prompts"].unbind(), data["responses"].unbind()), True)
+    return sum(shared for _, shared in order) / len(data["input_ids"].values())
 
 
 def micro_batches(data: TensorDict, rows: list[int], share: bool) -> list[list[int]]:
-    prompts, responses = data["prompts"].unbind(), data["responses"].unbind()
-    keys = [tuple(prompts[row].tolist()) if share else row for row in rows]
+    every = passed_tokens(data["prompts"].unbind(), data["responses"].unbind())
+    order = [(rows[place], shared) for place, shared in tree_order([every[row] for row in rows], share)]
     if not tu.get(data, "use_dynamic_bsz"):
         size = tu.get(data, "micro_batch_size_per_gpu")
-        ordered = [row for _, row in sorted(zip(keys, rows, strict=True))]
-        return [ordered[start : start + size] for start in range(0, len(ordered), size)]
-    prompt_lengths, response_lengths = ([len(side[row]) for row in rows] for side in (prompts, responses))
-    batches = split_by_tokens(keys, prompt_lengths, response_lengths, tu.get(data, "max_token_len_per_gpu"))
-    return [[rows[place] for place in batch] for batch in batches]
+        return [[row for row, _ in order[start : start + size]] for start in range(0, len(order), size)]
+    lengths = data["input_ids"].offsets().diff().tolist()
+    return split_by_tokens(order, lengths, tu.get(data, "max_token_len_per_gpu"))
 
 
 def idle_batch(data: TensorDict) -> TensorDict:

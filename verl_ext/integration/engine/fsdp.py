@@ -1,9 +1,10 @@
 """verl's FSDP engine, less the work that cannot change the gradient."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,49 +12,45 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from torch import Tensor, nn
 from torch.nested import nested_tensor_from_jagged
-from transformers import AttentionInterface
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 
-from verl_ext.integration.engine.batches import idle_batch, merged, micro_batches, repeated_share
+from verl_ext.integration.engine.batches import has_media, idle_batch, merged, micro_batches, repeated_share
+from verl_ext.integration.engine.packed_model import PackedModel
+from verl_ext.integration.engine.packing_check import find_fault
 from verl_ext.integration.engine.skips import Loss, Skips
-from verl_ext.integration.orders import Orders
+from verl_ext.integration.engine.twin import Blueprint
+from verl_ext.integration.orders import PASSED_TOKENS, Orders
 from verl_ext.packing.layout import Packing
-from verl_ext.packing.projection import token_log_probs
+from verl_ext.runs.folder import RunFolder
 
-PACKED_ATTENTION = "verl_ext_packed"
-# flash-attn is faster per token than attention over shared prompts, so sharing must save at least this share.
+# flash-attn takes a whole row in one call, so leaving it must save at least this share of the tokens.
 _WORTH_LEAVING_FLASH = 1 / 3
-
-
-def _packed_attention(
-    _layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any, packing: Packing, **options: Any
-) -> tuple[Tensor, None]:
-    return packing.attend(query, key, value, options["scaling"], options["dropout"]), None
-
-
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
 
 
 @EngineRegistry.register("language_model", ["fsdp", "fsdp2"], device="cuda", vendor="verl_ext")
 class Engine(FSDPEngineWithLMHead):
     """On GPUs, the launchers choose it with VERL_ENGINE_VENDOR=verl_ext. Other runs keep verl's own class."""
 
-    _packing: Packing | None = None
+    _packed_inputs: dict[str, Any] | None = None
+    _warned = False
 
     def _build_module(self) -> nn.Module:
         # verl leaves a LoRA adapter's first weights to chance, so no two runs would start alike.
         torch.manual_seed(self.engine_config.seed)
         module = super()._build_module()
-        self._hf_config, self._head = module.config, module.get_output_embeddings()
-        self._own_attention = module.config._attn_implementation
+        self._model, self._blueprint = PackedModel(module), Blueprint(module)
         self._skips = Skips(dist.get_rank(), lambda rows: self.model_config.tokenizer.batch_decode(rows))
+        self._tokens_by_step: Counter[int] = Counter()
         return module
 
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
         scaling = getattr(self, "scaler", None) is not None and self.scaler.get_scale() > 1
-        return self._skips.watch(super().train_batch, data, loss_function, scaling)
+        outputs = self._skips.watch(super().train_batch, data, loss_function, scaling)
+        if step := Orders.of(data).step:
+            outputs["metrics"][PASSED_TOKENS] = [self._tokens_by_step.pop(step)]
+        return outputs
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         """Choose the rows and the micro-batches, and have verl run each."""
@@ -64,8 +61,10 @@ class Engine(FSDPEngineWithLMHead):
         rows = list(range(len(data)))
         if savings.zero_advantage_rows and not forward_only:
             rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
-        flash = "flash" in self._own_attention
-        share = savings.shared_prompt and (not flash or repeated_share(data) >= _WORTH_LEAVING_FLASH)
+        pack = (savings.shared_prompt or savings.response_logits) and self._can_pack(data, orders)
+        share = pack and savings.shared_prompt
+        if share and self._model.reads_positions:
+            share = repeated_share(data) >= _WORTH_LEAVING_FLASH
         batches = micro_batches(data, rows, share)
         window_tokens = self._over_ranks(data["loss_mask"].sum(), dist.ReduceOp.SUM)
         passes = self._over_ranks(torch.tensor(len(batches)), dist.ReduceOp.MAX)
@@ -79,51 +78,56 @@ class Engine(FSDPEngineWithLMHead):
         for rows in batches + [[]] * (max(passes, 1) - len(batches)):
             part = tu.index_select_tensor_dict(data, rows) if rows else idle_batch(data)
             tu.assign_non_tensor(part, use_dynamic_bsz=False, micro_batch_size_per_gpu=len(part))
-            with self._packed(part, share) if share or savings.response_logits else nullcontext():
+            with self._packed(part, share, idle=not rows) if pack else nullcontext():
                 outputs.append(super().forward_backward_batch(part, loss_function, forward_only))
         return merged(outputs, batches)
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
-        if self._packing is None:
-            return super().prepare_model_inputs(micro_batch)
-        packing = self._packing
-        inputs = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
-        ours = {"packing": packing} if self._hf_config._attn_implementation == PACKED_ATTENTION else {}
-        return {**inputs, "logits_to_keep": packing.predicting, **ours}, {}
+        packed = self._packed_inputs
+        tokens = packed["input_ids"] if packed else micro_batch["input_ids"].values()
+        self._tokens_by_step[Orders.of(micro_batch).step] += tokens.numel()
+        return (packed, {}) if packed else super().prepare_model_inputs(micro_batch)
 
     def prepare_model_outputs(
         self, output: Any, output_args: Any, micro_batch: TensorDict, logits_processor_func: Any
     ) -> Any:
-        if self._packing is None:
+        if self._packed_inputs is None:
             return super().prepare_model_outputs(output, output_args, micro_batch, logits_processor_func)
         # verl expects a value at every place of every sequence, and reads those that predict the response.
         offsets, responses = micro_batch["input_ids"].offsets(), micro_batch["responses"].offsets()
-        size = len(self._packing.labels)
+        size = len(micro_batch["responses"].values())
         shifts = (offsets[1:] - responses[1:] - 1).repeat_interleave(responses.diff(), output_size=size)
         places = torch.arange(size, device=shifts.device) + shifts
         zeros = output.logits.new_zeros(2, len(micro_batch["input_ids"].values()))
-        spread = zeros.index_copy(1, places, output.logits)
+        spread = zeros.index_copy(1, places, output.logits.expand(-1, size))
         names = ("log_probs", "entropy") if tu.get(micro_batch, "calculate_entropy") else ("log_probs",)
         return {name: nested_tensor_from_jagged(spread[n], offsets) for n, name in enumerate(names)}
 
+    @cached_property
+    def _packing_fault(self) -> str | None:
+        return find_fault(self._blueprint, get_device_id(), self._autocast_dtype)
+
+    def _can_pack(self, data: TensorDict, orders: Orders) -> bool:
+        if self._packing_fault and orders.step and orders.run_dir and not (self._warned or dist.get_rank()):
+            text = f"the savings shared_prompt and response_logits are off: {self._packing_fault}"
+            RunFolder(orders.run_dir).warn(text)
+            self._warned = True
+        return not self._packing_fault and not has_media(data)
+
     @contextmanager
-    def _packed(self, batch: TensorDict, share: bool) -> Iterator[None]:
-        """Holds through the backward pass too, in which gradient checkpointing runs the layers again."""
-        packing = Packing(batch["prompts"].unbind(), batch["responses"].unbind(), share, get_device_id())
-        # Without sharing the row is laid out as verl packs it, and flash-attn reads it by its positions.
-        if share or "flash" not in self._own_attention:
-            self._hf_config._attn_implementation = PACKED_ATTENTION
-        temperature, entropy = tu.get(batch, "temperature"), bool(tu.get(batch, "calculate_entropy"))
-        # In the head's own forward pass, because only there has FSDP gathered its weight.
-        self._head.forward = lambda hidden: token_log_probs(
-            hidden[0], self._head.weight, packing.labels, temperature, entropy
+    def _packed(self, batch: TensorDict, share: bool, idle: bool) -> Iterator[None]:
+        # An idle row is wholly masked, so one token can stand for all of it.
+        kept = slice(1 if idle else None)
+        prompts, responses = (
+            [row[kept] for row in batch[side].unbind()] for side in ("prompts", "responses")
         )
-        self._packing = packing
+        packing = Packing(prompts, responses, share, get_device_id())
+        temperature, entropy = tu.get(batch, "temperature"), bool(tu.get(batch, "calculate_entropy"))
         try:
-            yield
+            with self._model.running(packing, share, temperature, entropy) as self._packed_inputs:
+                yield
         finally:
-            del self._head.forward
-            self._packing, self._hf_config._attn_implementation = None, self._own_attention
+            self._packed_inputs = None
 
     def _over_ranks(self, value: Tensor, operation: Any) -> int:
         value = value.to(get_device_id())

@@ -26,13 +26,14 @@ from verl_ext.integration.config.facts import guard_settings, run_folder
 from verl_ext.integration.config.savings import allowed_savings
 from verl_ext.integration.engine.skips import IN_A_ROW, report_skips
 from verl_ext.integration.liveness import check_workers
-from verl_ext.integration.orders import Orders
+from verl_ext.integration.orders import PASSED_TOKENS, Orders
 from verl_ext.integration.seams import require_seams
 from verl_ext.integration.trainer import queue
 from verl_ext.integration.trainer.buffer import keep_in_order
 from verl_ext.integration.trainer.recorder import Recorder
 from verl_ext.integration.trainer.rewards import RewardFailures, set_failures_aside
 from verl_ext.integration.trainer.sampling import Sampling, check_enough_rows, check_media
+from verl_ext.integration.trainer.tally import TokenTally
 from verl_ext.integration.trainer.validation import for_metrics, for_saving
 from verl_ext.integration.trainer.windows import Windows
 from verl_ext.rewards import guard
@@ -94,8 +95,9 @@ class Trainer(PPOTrainer):
         name_key_value_heads(roles.model, model.hf_config)
         if warning := fit_to_context(roles.rollout, model.hf_config):
             self._folder.warn(warning)
-        savings, reasons = allowed_savings(self.config, model.hf_config)
-        self._windows = Windows(self.config, savings, roles.actor.ppo_mini_batch_size * roles.rollout.n)
+        savings, reasons = allowed_savings(self.config, model.hf_config.get_text_config().to_dict())
+        window = roles.actor.ppo_mini_batch_size * roles.rollout.n
+        self._windows, self._tally = Windows(self.config, savings, window), TokenTally(self.config, window)
         self._orders = Orders(savings, run_dir=self._folder.path)
         for name, reason in reasons.items():
             print(f"verl_ext: verl_ext.savings.{name} is off: {reason}.")
@@ -139,14 +141,18 @@ class Trainer(PPOTrainer):
         batch.reorder(sorted(range(len(batch)), key=batch.keys.__getitem__))
         lengths, trained = [tag["seq_len"] for tag in batch.tags], self._windows.trained(batch.keys, rows)
         ranks = max(self.actor_rollout_wg._dispatch_info["actor"]) + 1
-        self._deal = self._windows.deal(batch.keys, lengths, trained, ranks, self.local_trigger_step == 0)
+        sizes = {
+            key: self._windows.row(key, tag["prompt_len"], tag["seq_len"], learns)
+            for key, tag, learns in zip(batch.keys, batch.tags, trained, strict=True)
+        }
+        self._deal = self._windows.deal(sizes, ranks, self.local_trigger_step == 0)
         metrics |= self._deal.metrics
         metrics |= log_seqlen_unbalance(lengths, self._deal.rows_of_rank, "global_seqlen")
         batch.reorder([row for share in self._deal.rows_of_rank for row in share])
         return batch
 
     def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
-        batch.extra_info |= self._orders.for_batch()
+        batch.extra_info |= replace(self._orders, step=self.global_steps).for_batch()
         if self._deal.scores_all:
             return super()._compute_old_log_prob(batch, metrics)
         queue.store_placeholders(batch, self._deal.old_policy)
@@ -173,6 +179,9 @@ class Trainer(PPOTrainer):
         step, known = self.global_steps, self._windows.ratios_known(self._deal, self.parameter_sync_step)
         batch.extra_info |= replace(self._orders, ratios_known=known, step=step).for_batch()
         batch = super()._update_actor(batch, metrics)
+        lengths = {key: tag["seq_len"] for key, tag in zip(batch.keys, batch.tags, strict=True)}
+        passed = metrics.pop(f"actor/{PASSED_TOKENS}", None)
+        self._tally.add(lengths, self._deal.to_score, len(self._deal.rows_of_rank), passed)
         in_a_row = int(metrics.get(f"actor/{IN_A_ROW}", 0))
         report_skips(self._folder, step, in_a_row, self._settings.max_skipped_updates)
         return batch
@@ -202,6 +211,7 @@ class Trainer(PPOTrainer):
     def _compute_metrics(self, batch: KVBatchMeta, metrics: Logged, *rest: Any, **named: Any) -> None:
         if self.total_training_steps == self._last_by_epochs:
             metrics[STEPS_PER_EPOCH] = self.steps_per_epoch
+        metrics |= self._tally.end_step()
         failed = self._failures.end_step(self.global_steps, len(batch))
         for key, tag in zip(batch.keys, batch.tags, strict=True):
             if key in failed:

@@ -1,7 +1,7 @@
 """Which rows share an update, which rank gets them, and which of them each pass of the model needs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 from omegaconf import DictConfig
@@ -13,7 +13,7 @@ from verl_ext.integration.loss.estimator import estimate
 from verl_ext.integration.loss.policy import settings_of
 from verl_ext.integration.orders import OldPolicy
 from verl_ext.integration.trainer.rewards import ScoredRow
-from verl_ext.packing.dealing import deal_windows
+from verl_ext.packing.dealing import Row, deal_windows
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Deal:
     old_policy: dict[str, OldPolicy]
     """By key."""
     to_score: list[str]
-    """The keys that the old-policy pass takes."""
+    """The keys that the old-policy pass takes, rank after rank."""
     scores_all: bool
     metrics: dict[str, float]
 
@@ -49,11 +49,18 @@ class Windows:
         learning = {row.key for row, some in zip(rows, advantages.any(-1).tolist(), strict=True) if some}
         return [key in learning for key in keys]
 
-    def deal(self, keys: list[str], lengths: list[int], trained: list[bool], ranks: int, first: bool) -> Deal:
-        """For rows in prompt order. `first` says that their first window is the rollout's first update.
+    def row(self, key: str, prompt: int, length: int, trained: bool) -> Row:
+        """verl's keys are GROUP_TRAJECTORY_TURN."""
+        if not self._savings.shared_prompt:
+            return Row(key, key, prompt, length, trained)
+        return Row(key.rsplit("_", 2)[0], key.rpartition("_")[0], prompt, length, trained)
+
+    def deal(self, rows: dict[str, Row], ranks: int, first: bool) -> Deal:
+        """For rows by key, in prompt order. With `first`, their first window is the rollout's first update.
 
         verl deals before it cuts windows, so there the rows that share an update change with the rank count.
         """
+        keys, trained = list(rows), [row.trained for row in rows.values()]
         saving, sources = self._savings.old_policy_pass, dict.fromkeys(keys, self._later)
         # With more epochs, or shuffled, the first window's rows also meet a policy that has moved.
         if saving and first and self._epochs == 1 and (len(keys) == self._size or not self._shuffled):
@@ -66,8 +73,11 @@ class Windows:
             "savings/zero_advantage_frac": 1 - sum(trained) / len(keys),
             "savings/old_policy_frac": 1 - len(needed) / len(keys),
         }
-        dealt = deal_windows(lengths, trained, self._size, ranks)
-        return Deal(dealt, sources, needed + filling, len(needed) == len(keys), metrics)
+        scored = needed + filling
+        hands = deal_windows([replace(rows[key], trained=True) for key in scored], len(scored) or 1, ranks)
+        to_score = [scored[row] for hand in hands for row in hand]
+        dealt = deal_windows(list(rows.values()), self._size, ranks)
+        return Deal(dealt, sources, to_score, len(needed) == len(keys), metrics)
 
     def ratios_known(self, deal: Deal, deals_in_a_step: int) -> bool:
         """A step's first window alone would always say that the ratio is 1."""

@@ -5,17 +5,15 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.compose import plain
-from verl_ext.launch.model import model_settings
+from verl_ext.launch.model import model_settings, text_settings
 
 
 def check_model(config: DictConfig, dry_run: bool) -> list[str]:
     """Returns warnings."""
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     mbridge = actor.strategy == "megatron" and actor.megatron.vanilla_mbridge
-    stored = model_settings(str(model.hf_config_path or model.path), download=mbridge or not dry_run)
-    given = plain(model.override_config)
-    settings = stored | (stored.get("text_config") or {}) | given | (given.get("model_config") or {})
+    stored = model_settings(config, download=mbridge or not dry_run)
+    settings = text_settings(config, stored)
     if "LMHeadModel" in str(settings.get("architectures")) and "auto_map" not in settings:
         raise UsageError(
             f"verl would load MODEL_PATH={model.path} without its head, as it does every "

@@ -127,6 +127,8 @@ def test_dual_clip_on_2_ranks_with_savings_is_the_same_run_as_on_1_rank_without(
     assert max(one.series("actor/pg_clipfrac_lower")) > 0
     assert max(two.series("savings/zero_advantage_frac")) > 0
     assert max(one.series("savings/old_policy_frac")) == 0 < min(two.series("savings/old_policy_frac"))
+    assert set(one.series("savings/token_frac")) == {1}
+    assert max(two.series("savings/token_frac")) < 0.5
     for name in ("critic/score/mean", "actor/pg_loss", "actor/grad_norm"):
         assert two.series(name) == pytest.approx(one.series(name), rel=1e-3, abs=1e-5)
     moved = (final_weights(one) - initial_weights(tiny)).norm()

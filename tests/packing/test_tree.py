@@ -1,0 +1,160 @@
+"""The tree and what runs over it, against each sequence by itself."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
+
+from verl_ext.packing import attention, kernels
+from verl_ext.packing.attention import attend, plan_blocks
+from verl_ext.packing.layout import Packing
+from verl_ext.packing.recurrence import convolve, recur
+from verl_ext.packing.tree import PrefixTree
+
+# Runs of two tokens, so that sequences share starts of every length, repeat, and end within each other.
+RUNS = st.lists(st.tuples(st.integers(0, 1), st.integers(1, 6)), min_size=1, max_size=4)
+SEQUENCES = st.lists(
+    RUNS.map(lambda runs: torch.tensor([token for token, times in runs for _ in range(times)])),
+    min_size=1,
+    max_size=7,
+)
+
+
+def assert_same_by_sequence(tree, packed, plain, inputs):
+    """`packed` is (tokens, …), and `plain` gives the same for the places of one sequence."""
+    expected = torch.cat([plain(places) for places in tree.places])
+    actual, upstream = packed[torch.cat(tree.places)], torch.randn_like(expected)
+    torch.testing.assert_close(actual, expected, atol=1e-5, rtol=1e-5)
+    gradients = (torch.autograd.grad(x, inputs, upstream, materialize_grads=True) for x in (actual, expected))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+@given(SEQUENCES)
+def test_each_distinct_start_has_one_place(sequences):
+    tree = PrefixTree(sequences, True)
+    starts = {tuple(sequence[: n + 1].tolist()) for sequence in sequences for n in range(len(sequence))}
+    assert len(tree.tokens) == len(starts)
+    assert len(PrefixTree(sequences, False).tokens) == sum(map(len, sequences))
+    for sequence, places in zip(sequences, tree.places, strict=True):
+        assert torch.equal(tree.tokens[places], sequence)
+        assert tree.positions[places].tolist() == list(range(len(sequence)))
+        assert tree.parents[places].tolist() == [-1, *places[:-1].tolist()]
+
+
+@settings(max_examples=200)
+@given(
+    SEQUENCES,
+    st.booleans(),
+    st.sampled_from([None, 1, 2, 5, 9]),
+    st.sampled_from([1, 4, 128]),
+    st.sampled_from([1, 2, 4]),
+)
+def test_attention_is_that_of_each_sequence_alone(sequences, share, window, masked_tokens, key_heads):
+    torch.manual_seed(0)
+    tree = PrefixTree(sequences, share)
+    leaves = [torch.randn(1, len(tree.tokens), n, 8, requires_grad=True) for n in (4, key_heads, key_heads)]
+    states = [leaf.transpose(1, 2) for leaf in leaves]
+    with patch.dict(attention._MASKED_TOKENS, cpu=masked_tokens):
+        packed = attend(*states, plan_blocks(tree, window, states[0]), 0.3)
+
+    def plain(places):
+        query, key, value = (x[0, :, places].repeat_interleave(4 // x.shape[1], 0) for x in states)
+        seen = torch.ones(len(places), len(places)).tril().triu(1 - (window or 100))
+        return ((query @ key.mT * 0.3 + seen.log()).softmax(-1) @ value).transpose(0, 1)
+
+    assert_same_by_sequence(tree, packed[0], plain, leaves)
+
+
+def test_bfloat16_stays_within_its_rounding():
+    torch.manual_seed(0)
+    tree = PrefixTree([torch.tensor([0] * 100 + [n] * 90) for n in (1, 2, 3)], True)
+    rough = torch.randn(1, 2, len(tree.tokens), 8).bfloat16().requires_grad_()
+    exact = rough.detach().double().requires_grad_()
+    outputs = [attend(x, x, x, plan_blocks(tree, 150, x), 0.3) for x in (rough, exact)]
+    gradients = [
+        torch.autograd.grad(y.square().sum(), x)[0] for x, y in zip((rough, exact), outputs, strict=True)
+    ]
+    for actual, expected in (outputs, gradients):
+        assert actual.dtype == torch.bfloat16
+        assert (actual - expected).norm() < 2**-7 * expected.norm()
+
+
+def shapes(sequences, window=None):
+    blocks = plan_blocks(PrefixTree(list(map(torch.tensor, sequences)), True), window, torch.ones(1))
+    return [(b.queries.start, b.queries.stop, b.keys.start, b.keys.stop, b.bias is not None) for b in blocks]
+
+
+def test_long_branches_take_no_mask_and_ask_their_prompt_in_one_call():
+    assert shapes([[0] * 100 + [n] * 200 for n in (1, 2, 3)]) == [
+        (0, 300, 0, 300, False),
+        (300, 500, 300, 500, False),
+        (500, 700, 500, 700, False),
+        (300, 700, 0, 100, False),
+    ]
+
+
+def test_turns_that_repeat_their_history_are_one_causal_call():
+    assert shapes([list(range(300)), list(range(100)), list(range(200))]) == [(0, 300, 0, 300, False)]
+
+
+def test_short_branches_share_a_call_up_to_128_tokens():
+    assert shapes([[1] * 64, [2] * 64, [3]]) == [(0, 128, 0, 128, True), (128, 129, 128, 129, False)]
+
+
+def test_a_window_leaves_out_the_keys_beyond_it():
+    assert shapes([[1] * 200], window=200) == [(0, 200, 0, 200, False)]
+    assert shapes([[1] * 200], window=10) == [(0, 128, 0, 128, True), (128, 200, 119, 200, True)]
+
+
+@pytest.mark.parametrize("kernel", [kernels.flash_on_cuda, kernels.efficient_on_cuda])
+def test_cudas_operators_accept_the_arguments_and_give_the_shapes(kernel):
+    """On tensors without data. tests/gpu has the values."""
+    with FakeTensorMode():
+        query, key = (torch.empty(2, 3, n, 16, dtype=torch.bfloat16) for n in (70, 21))
+        bias = torch.empty(70, 21, dtype=torch.bfloat16) if kernel is kernels.efficient_on_cuda else None
+        output, log_sum, backward = kernel(query, key, key, bias, False, 0.25)
+        gradients = backward(output, query, key, key, output, log_sum)
+    assert (output.shape, log_sum.shape) == (query.shape, query.shape[:3])
+    assert [gradient.shape for gradient in gradients] == [query.shape, key.shape, key.shape]
+
+
+@given(SEQUENCES)
+def test_the_convolution_is_that_of_each_sequence_alone(sequences):
+    torch.manual_seed(0)
+    tree = PrefixTree(sequences, True)
+    inputs = x, weight, bias = [
+        torch.randn(s, requires_grad=True) for s in ((1, 3, len(tree.tokens)), (3, 4), 3)
+    ]
+
+    def plain(places):
+        return F.silu(F.conv1d(F.pad(x[..., places], (3, 0)), weight[:, None], bias, groups=3))[0].T
+
+    assert_same_by_sequence(tree, convolve(tree, x, weight, bias, "silu")[0].T, plain, inputs)
+
+
+@given(SEQUENCES)
+def test_a_recurrence_is_that_of_each_sequence_alone(sequences):
+    def rule(x, g, beta, initial_state=None, output_final_state=False):
+        sums = (x * g + beta).cumsum(1) + (0 if initial_state is None else initial_state)
+        return sums, sums[:, -1] if output_final_state else None
+
+    torch.manual_seed(0)
+    tree = PrefixTree(sequences, True)
+    inputs = x, g, beta = [torch.randn(1, len(tree.tokens), requires_grad=True) for _ in range(3)]
+    packed = recur(tree, rule, x, g=g, beta=beta, initial_state=None)[0][0]
+    assert_same_by_sequence(tree, packed, lambda places: rule(*(y[:, places] for y in inputs))[0][0], inputs)
+
+
+@pytest.mark.parametrize(("share", "tokens", "pairs"), [(True, 5, 5), (False, 10, 7)])
+def test_a_last_token_never_passes_and_a_prediction_is_made_once(share, tokens, pairs):
+    responses = [torch.tensor(response) for response in ([6, 7, 8], [6, 7, 9], [5])]
+    packing = Packing(
+        [torch.tensor([3, 4]), torch.tensor([3, 4]), torch.tensor([3, 2])], responses, share, "cpu"
+    )
+    assert (packing.input_ids.shape, len(packing.labels)) == ((1, tokens), pairs)
+    assert packing.labels[packing.spread].tolist() == [6, 7, 8, 6, 7, 9, 5]
+    assert packing.input_ids[0, packing.predicting[packing.spread]].tolist() == [4, 6, 7, 4, 6, 7, 2]

@@ -1,0 +1,97 @@
+"""torch's fused attention for one block, with the log-sum-exps that its public function keeps to itself.
+
+Queries, keys and values are (batch, heads, tokens, width), with equally many heads.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+
+aten = torch.ops.aten
+
+# CUDA's efficient kernel keeps log-sum-exps for a multiple of this many queries.
+_QUERIES_ALIGNED = 32
+
+# From the output's gradient, query, key, value, output and log-sum-exps to the three inputs' gradients.
+Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], tuple[Tensor, ...]]
+
+
+class Attended(NamedTuple):
+    output: Tensor
+    log_sum: Tensor
+    backward: Backward
+    """Given the output and log-sum-exps over more keys, it returns this block's part of their gradient."""
+
+
+class Kernel(Protocol):
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+    ) -> Attended:
+        """`bias` is (queries, keys). A causal block is square."""
+
+
+def kernel_for(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Kernel:
+    if query.is_cpu:
+        return on_cpu
+    fits = bias is None and query.shape[-1] % 8 == 0
+    flash = fits and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, False, False))
+    return flash_on_cuda if flash else efficient_on_cuda
+
+
+def on_cpu(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> Attended:
+    # The bfloat16 kernel is the slower one.
+    dtype = torch.promote_types(query.dtype, torch.float32)
+
+    def run(operator: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
+        mask = None if bias is None else bias.to(dtype)
+        return operator(*(tensor.to(dtype) for tensor in tensors), 0.0, causal, attn_mask=mask, scale=scale)
+
+    output, log_sum = run(aten._scaled_dot_product_flash_attention_for_cpu, query, key, value)
+    return Attended(
+        output,
+        log_sum,
+        lambda *tensors: run(aten._scaled_dot_product_flash_attention_for_cpu_backward, *tensors),
+    )
+
+
+def flash_on_cuda(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> Attended:
+    output, log_sum, *sizes, seed, offset, _ = aten._scaled_dot_product_flash_attention(
+        query, key, value, 0.0, causal, scale=scale
+    )
+
+    def backward(*tensors: Tensor) -> tuple[Tensor, ...]:
+        return aten._scaled_dot_product_flash_attention_backward(
+            *tensors[:-1], tensors[-1].contiguous(), *sizes, 0.0, causal, seed, offset, scale=scale
+        )
+
+    return Attended(output, log_sum, backward)
+
+
+def efficient_on_cuda(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, causal: bool, scale: float
+) -> Attended:
+    queries = query.shape[2]
+    bias = None if bias is None else bias.expand(*query.shape[:2], -1, -1)
+    output, log_sum, seed, offset = aten._scaled_dot_product_efficient_attention(
+        query, key, value, bias, True, 0.0, causal, scale=scale
+    )
+
+    def backward(*tensors: Tensor) -> tuple[Tensor, ...]:
+        *inputs, output, log_sum = tensors
+        log_sum = F.pad(log_sum, (0, -queries % _QUERIES_ALIGNED), value=torch.inf).contiguous()
+        # It takes the output's tokens to lie one after the other.
+        output = output.transpose(1, 2).contiguous().transpose(1, 2)
+        wanted = (True, True, True, False)
+        return aten._scaled_dot_product_efficient_attention_backward(
+            *inputs, bias, output, log_sum, seed, offset, 0.0, wanted, causal, scale=scale
+        )[:3]
+
+    return Attended(output, log_sum[..., :queries], backward)
