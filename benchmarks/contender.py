@@ -102,8 +102,13 @@ class _Actor:
         reset_peak_memory()
         self.tokens, start = 0, time.perf_counter()
 
-        keys, trained = list(map(str, range(len(rows)))), [bool(row["advantages"].any()) for row in rows]
-        deal = windows.deal(keys, [len(row["input_ids"]) for row in rows], trained, ranks=1, first=True)
+        sizes = {
+            str(n): windows.row(
+                str(n), len(row["prompts"]), len(row["input_ids"]), bool(row["advantages"].any())
+            )
+            for n, row in enumerate(rows)
+        }
+        deal = windows.deal(sizes, ranks=1, first=True)
         if scored := [rows[int(key)] for key in deal.to_score]:
             batch = _batch(scored, values | {"compute_loss": False, "calculate_entropy": True})
             log_probs = response_from_nested(
@@ -129,14 +134,12 @@ def _rows(groups: list[Group]) -> list[dict[str, torch.Tensor]]:
         advantages = group_advantages(
             torch.tensor(group.rewards), torch.zeros(len(group.rewards), dtype=torch.long)
         )
-        for completion, advantage in zip(group.completions, advantages, strict=True):
-            tokens, mask = (
-                torch.tensor(group.prompt + completion.tokens),
-                torch.ones(len(completion.tokens)).long(),
-            )
+        for row, (completion, advantage) in enumerate(zip(group.completions, advantages, strict=True)):
+            prompt = group.prompt_of(row)
+            tokens, mask = torch.tensor(prompt + completion.tokens), torch.ones(len(completion.tokens)).long()
             rows.append(
                 {
-                    "prompts": torch.tensor(group.prompt),
+                    "prompts": torch.tensor(prompt),
                     "responses": torch.tensor(completion.tokens),
                     "input_ids": tokens,
                     "position_ids": torch.arange(len(tokens)),

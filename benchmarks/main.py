@@ -8,7 +8,7 @@ from pathlib import Path
 
 from verl_ext.launch.processes.native import keep_freed_memory, shorten_spinning
 
-PARTS = ("functions", "training_side", "long_rows", "whole_step")
+PARTS = ("functions", "training_side", "shapes", "long_rows", "whole_step")
 
 
 def main() -> None:
@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument(
         "--json", type=Path, help="write the speed-ups, and under `details` all else, to this file"
     )
-    parser.add_argument("--only", nargs="+", choices=(*PARTS, "data_files", "grader"), default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=(*PARTS, "data_files", "grader", "ranks"), default=PARTS)
     parser.add_argument("--repeats", type=int, default=3, help="of each training-side measurement")
     parser.add_argument("--rounds", type=int, default=1, help="of the three whole-step runs, taken in turn")
     parser.add_argument("--steps", type=int, default=12, help="of each whole-step run")

@@ -1,7 +1,9 @@
 """What the parts share: the default job's settings, peak memory, and tables."""
 
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -17,6 +19,18 @@ def default_job() -> Any:
     config = compose_config("gmpo", [], fastest_dtype())
     config.actor_rollout_ref.model.path = local_model(config)
     return config
+
+
+@contextmanager
+def small_model(**sizes: int) -> Iterator[str]:
+    """The folder of a Llama of two layers with random weights."""
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    config = LlamaConfig(num_hidden_layers=2, max_position_embeddings=8192, tie_word_embeddings=True, **sizes)
+    with tempfile.TemporaryDirectory() as folder:
+        LlamaForCausalLM(config).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(default_job().actor_rollout_ref.model.path).save_pretrained(folder)
+        yield folder
 
 
 def reset_peak_memory() -> None:

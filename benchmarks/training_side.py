@@ -42,38 +42,49 @@ class Process:
 
 def run(options: Namespace) -> tuple[dict[str, float], Any]:
     workloads = {name: recorded(name, options.gsm8k) for name in NAMES}
-    ours, stock = Process(fused=False), {fused: Process(fused) for fused in (False, True)}
+    return against_stock("Training side", workloads, options.repeats)
+
+
+def against_stock(
+    title: str, workloads: dict[str, list[Group]], repeats: int, model: str | None = None
+) -> tuple[dict[str, float], Any]:
+    ours, stock = Process(False, model), {fused: Process(fused, model) for fused in (False, True)}
+    first = next(iter(workloads.values()))
     for process, setup in ((ours, Setup(SAVINGS)), (stock[False], Setup()), (stock[True], Setup(fused=True))):
         # The first step allocates the optimizer's state.
-        process.step(workloads["default"][:1], setup, 1)
-    results = {name: _measure(groups, ours, stock, options.repeats) for name, groups in workloads.items()}
-    for process in (ours, *stock.values()):
-        process.close()
+        process.step([first[0].first(2)], replace(setup, token_budget=_budget(first)), 1)
+    results = {name: _measure(groups, ours, stock, repeats) for name, groups in workloads.items()}
     speed_ups = {
         name: _seconds(result["stock"]) / _seconds(result["ours"]) for name, result in results.items()
     }
-    _print(results, speed_ups)
+    _print(title, results, speed_ups)
+    if "default" in results:
+        results["default"]["without"] = _each_saving(workloads["default"], ours, results["default"]["ours"])
+    for process in (ours, *stock.values()):
+        process.close()
     return speed_ups, results
 
 
+def _budget(groups: list[Group]) -> int:
+    """The launchers' on a CPU, or the next power of two that holds the longest row."""
+    longest = max(group.length_of(row) for group in groups for row in range(len(group.completions)))
+    return max(Setup.token_budget, 1 << (longest - 1).bit_length())
+
+
 def _measure(groups: list[Group], ours: Process, stock: dict[bool, Process], repeats: int) -> dict[str, Any]:
-    best = _best_stock_setup(groups, stock)
+    best, own = _best_stock_setup(groups, stock), Setup(SAVINGS, token_budget=_budget(groups))
     result: dict[str, Any] = {"stock": [], "ours": [], "stock_settings": asdict(best)}
     for repeat in range(repeats):
         result["stock"].append(stock[best.fused].step(groups, best, trim=repeat == 0))
-        result["ours"].append(ours.step(groups, Setup(SAVINGS), trim=repeat == 0))
-    result["without"] = {
-        " and ".join(names): ours.step(groups, Setup(SAVINGS - set(names))) for names in LEFT_OUT
-    }
+        result["ours"].append(ours.step(groups, own, trim=repeat == 0))
     return result
 
 
 def _best_stock_setup(groups: list[Group], stock: dict[bool, Process]) -> Setup:
     sample, tokens = [], 0
     for group in groups:
-        rows = max(1, (TUNING_TOKENS - tokens) // (len(group.prompt) + len(group.completions[0].tokens)))
-        sample.append(Group(group.prompt, group.completions[:rows], group.rewards[:rows]))
-        tokens += sum(len(group.prompt) + len(completion.tokens) for completion in group.completions[:rows])
+        sample.append(group.first(rows := max(2, (TUNING_TOKENS - tokens) // group.length_of(0))))
+        tokens += sum(map(group.length_of, range(len(sample[-1].completions))))
         if rows < len(group.completions):
             break
     seconds: dict[Setup, float] = {}
@@ -82,15 +93,25 @@ def _best_stock_setup(groups: list[Group], stock: dict[bool, Process]) -> Setup:
         seconds.update({setup: stock[setup.fused].step(sample, setup, 1)["seconds"] for setup in setups})
         return min(seconds, key=seconds.__getitem__)
 
-    best = fastest(*(Setup(None, fused, packed) for fused in (False, True) for packed in (False, True)))
-    return fastest(replace(best, token_budget=2048))
+    budget = _budget(groups)
+    best = fastest(
+        *(Setup(None, fused, packed, budget) for fused in (False, True) for packed in (False, True))
+    )
+    return fastest(replace(best, token_budget=2 * budget))
+
+
+def _each_saving(groups: list[Group], ours: Process, all_on: list[dict[str, float]]) -> dict[str, Any]:
+    runs = {" and ".join(names): ours.step(groups, Setup(SAVINGS - set(names))) for names in LEFT_OUT}
+    rows = [[name, f"{run['seconds'] / _seconds(all_on):.2f}"] for name, run in runs.items()]
+    print_table("Our time with savings off, as a multiple of that with all on", ["off", "default"], rows)
+    return runs
 
 
 def _seconds(runs: list[dict[str, float]]) -> float:
     return median(run["seconds"] for run in runs)
 
 
-def _print(results: dict[str, Any], speed_ups: dict[str, float]) -> None:
+def _print(title: str, results: dict[str, Any], speed_ups: dict[str, float]) -> None:
     def both(result: dict[str, Any], key: str, form: str) -> str:
         return " → ".join(format(result[side][0][key], form) for side in ("stock", "ours"))
 
@@ -100,23 +121,10 @@ def _print(results: dict[str, Any], speed_ups: dict[str, float]) -> None:
             *(spread([run["seconds"] for run in result[side]]) for side in ("stock", "ours")),
             f"{speed_ups[name]:.2f}",
             both(result, "tokens", ","),
-            both(result, "memory", ".1f"),
+            both(result, "memory", ".2f"),
             "fused {fused}, packed {packed}, {token_budget} tokens".format(**result["stock_settings"]),
         ]
         for name, result in results.items()
     ]
     header = ["workload", "stock verl, s", "ours, s", "speed-up", "tokens", "peak GB", "verl's best settings"]
-    print_table("Training side: median (range)", header, rows)
-    shares = [
-        [
-            saving,
-            *(
-                f"{result['without'][saving]['seconds'] / _seconds(result['ours']):.2f}"
-                for result in results.values()
-            ),
-        ]
-        for saving in map(" and ".join, LEFT_OUT)
-    ]
-    print_table(
-        "Our time with savings off, as a multiple of our time with all on", ["saving", *results], shares
-    )
+    print_table(f"{title}: median (range)", header, rows)

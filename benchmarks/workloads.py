@@ -25,6 +25,17 @@ class Group:
     prompt: list[int]
     completions: list[Completion]
     rewards: list[float]
+    histories: tuple[list[int], ...] = ()
+    """For an agent: the turns between the prompt and each completion."""
+
+    def prompt_of(self, row: int) -> list[int]:
+        return self.prompt + (self.histories[row] if self.histories else [])
+
+    def length_of(self, row: int) -> int:
+        return len(self.prompt_of(row)) + len(self.completions[row].tokens)
+
+    def first(self, rows: int) -> "Group":
+        return Group(self.prompt, self.completions[:rows], self.rewards[:rows], self.histories[:rows])
 
 
 def recorded(name: str, gsm8k: str) -> list[Group]:
