@@ -73,11 +73,12 @@ class Windows:
             "savings/zero_advantage_frac": 1 - sum(trained) / len(keys),
             "savings/old_policy_frac": 1 - len(needed) / len(keys),
         }
-        scored = needed + filling
-        hands = deal_windows([replace(rows[key], trained=True) for key in scored], len(scored) or 1, ranks)
-        to_score = [scored[row] for hand in hands for row in hand]
-        dealt = deal_windows(list(rows.values()), self._size, ranks)
-        return Deal(dealt, sources, to_score, len(needed) == len(keys), metrics)
+        hands = dealt = deal_windows(list(rows.values()), self._size, ranks)
+        scored, scores_all = needed + filling, len(needed) == len(keys)
+        if scored and not scores_all:
+            hands = deal_windows([replace(rows[key], trained=True) for key in scored], len(scored), ranks)
+        to_score = [scored[row] for hand in hands for row in hand] if scored else []
+        return Deal(dealt, sources, to_score, scores_all, metrics)
 
     def ratios_known(self, deal: Deal, deals_in_a_step: int) -> bool:
         """A step's first window alone would always say that the ratio is 1."""
