@@ -32,7 +32,7 @@ SUBCLASSES = (
     "rollout.dataset:TaskDataset",
 )
 SUBCLASSES += ("rollout.manager:CountingAgentLoopManager", "rollout.agent_loop:SeededAgentLoop")
-OUR_OWN = {"_packed", "_over_ranks", "_plainly_named", "_write_task"}
+OUR_OWN = {"_packing_fault", "_can_pack", "_packed", "_over_ranks", "_plainly_named", "_write_task"}
 
 
 @pytest.mark.parametrize("name", SUBCLASSES)
