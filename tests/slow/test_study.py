@@ -128,7 +128,13 @@ def test_dual_clip_on_2_ranks_with_savings_is_the_same_run_as_on_1_rank_without(
     assert max(two.series("savings/zero_advantage_frac")) > 0
     assert max(one.series("savings/old_policy_frac")) == 0 < min(two.series("savings/old_policy_frac"))
     assert set(one.series("savings/token_frac")) == {1}
-    assert max(two.series("savings/token_frac")) < 0.5
+    for step in (record["data"] for record in two.records if record["step"]):
+        # A micro-batch's two rows share a prompt, and a row's last token predicts nothing. Rows of other
+        # lengths than the mean, and responses that begin alike, make up the rest.
+        prompt, response = step["prompt_length/mean"], step["response_length/mean"]
+        passes = 2 - step["savings/old_policy_frac"] - step["savings/zero_advantage_frac"]
+        expected = passes / 2 * (prompt / 2 + response - 1) / (prompt + response)
+        assert step["savings/token_frac"] == pytest.approx(expected, abs=0.03)
     for name in ("critic/score/mean", "actor/pg_loss", "actor/grad_norm"):
         assert two.series(name) == pytest.approx(one.series(name), rel=1e-3, abs=1e-5)
     moved = (final_weights(one) - initial_weights(tiny)).norm()
