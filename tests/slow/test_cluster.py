@@ -110,5 +110,6 @@ def test_a_study_that_lost_the_job_server_picks_its_job_up(tiny, tmp_path, clust
     assert (lost.code, "The same command picks its jobs up." in lost.output) == (1, True), lost.output
     again = run_command([sys.executable, "-m", "verl_ext", *study], folder, environment).ok()
     assert "0 of 2 finished" in again.output
-    jobs = json.loads(subprocess.check_output([RAY, "list", "jobs", "--format", "json"], env=environment))
+    listing = [RAY, "list", "jobs", "--detail", "--format", "json"]
+    jobs = json.loads(subprocess.check_output(listing, env=environment))
     assert [job["status"] for job in jobs if str(folder) in str(job["metadata"])] == ["SUCCEEDED"] * 2
