@@ -1,8 +1,10 @@
 """A night's worth of accidents, and a long run's memory."""
 
 import random
+import re
 import time
 from contextlib import suppress
+from pathlib import Path
 from statistics import median
 
 import psutil
@@ -18,15 +20,19 @@ SOAK_STEPS = 64
 LONG_STEPS = 200
 
 
+def _own_memory(process):
+    """Less mapped files, of which a process's share depends on what else runs on the machine."""
+    sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", sizes)))
+
+
 def test_200_steps_take_no_more_memory_than_50(tiny, tmp_path):
     command = tiny.command("gmpo", "trainer.save_freq=10", "trainer.test_freq=10", steps=LONG_STEPS)
     memory = []
     with started(command, tmp_path / "run", tiny.environment(tmp_path / "run")) as live:
         while live.process.poll() is None:
-            with suppress(psutil.Error):
-                memory.append(
-                    (live.step, sum(p.memory_full_info().pss for p in (live.process, *live.children())))
-                )
+            with suppress(psutil.Error, OSError):
+                memory.append((live.step, sum(map(_own_memory, (live.process, *live.children())))))
             time.sleep(3)
         live.end().ok()
     early, late = (median(size for step, size in memory if abs(step - middle) < 20) for middle in (50, 180))
