@@ -9,7 +9,7 @@ from support.fixed_batch import ADVANTAGES, ALL_TERMS, Case, assert_same_gradien
 from verl_ext.configs.settings import NO_SAVINGS, Savings
 
 ALL = Savings()
-LOSSES = ("geo_mean", "cispo", "dual_clip", "reinforce")
+LOSSES = ("geo_mean", "cispo", "dual_clip", "reinforce", "vanilla")
 SIGNALS = {
     "mixed": ADVANTAGES,
     "silent rank": (*ADVANTAGES[:4], 0.0, 0.0, 0.0, 0.0),
@@ -36,6 +36,13 @@ for loss in ("cispo", "vanilla"):
     CASES[loss, "terms", "on"] = Case(
         loss, "dynamic", ALL_TERMS, data={"temperature": 0.7}, orders={"savings": PACKED}
     )
+for signal, advantages in SIGNALS.items():
+    CASES["every row", signal] = Case(
+        "vanilla", "dynamic", advantages=advantages, orders={"savings": ALL, "every_row": True}
+    )
+for loss, split in itertools.product(("verl_geo_mean", "kl_cov"), ("single", "dynamic")):
+    CASES[loss, split, "off"] = Case(loss, split)
+    CASES[loss, split, "on"] = Case(loss, split, orders={"savings": PACKED, "keep_split": True})
 CASES["unused"] = Case("reinforce", orders={"savings": ALL, "ratios_known": False}, old_policy="unused")
 for length in (2, 20):
     CASES["flash", length, "off"] = Case("cispo", prompt_lengths=(length,) * 3)
@@ -80,6 +87,20 @@ def test_a_window_without_signal_still_steps_on_a_zero_gradient_and_logs_no_rati
 def test_the_first_update_needs_no_old_policy_pass(outcomes, loss, how):
     assert_same_update(outcomes[loss, "first update", how], outcomes[loss, "first update", "off"])
     assert outcomes[loss, "first update", how].metrics["actor/probs_ratio_max"] == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize("signal", SIGNALS)
+def test_untrained_rows_can_go_forward_for_the_log(outcomes, signal):
+    actual, expected = outcomes["every row", signal], outcomes["vanilla", signal, "off"]
+    assert (actual.gradient - expected.gradient).norm() <= 1e-5 * expected.gradient.norm()
+    assert actual.metrics == pytest.approx(expected.metrics, rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["verl_geo_mean", "kl_cov"])
+@pytest.mark.parametrize("split", ["single", "dynamic"])
+def test_a_loss_that_depends_on_the_split_keeps_verls_micro_batches(outcomes, loss, split):
+    assert_same_update(outcomes[loss, split, "on"], outcomes[loss, split, "off"])
+    assert outcomes[loss, split, "on"].tokens < outcomes[loss, split, "off"].tokens
 
 
 def test_reinforce_needs_none_at_all_and_logs_nothing_that_it_would_have_told(outcomes):

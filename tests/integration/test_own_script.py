@@ -6,11 +6,14 @@ import pytest
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 from verl.trainer import main_ppo
+from verl.trainer.ppo.v1 import get_trainer_cls
 from verl.utils.config import omega_conf_to_dataclass
 
+from support.own_script import SAVINGS
 from support.smoke import ACTOR
+from verl_ext.common.overrides import flatten
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.compose import compose_stock
+from verl_ext.integration.config.compose import compose_stock, plain
 
 LOSS = f"{ACTOR}.policy_loss.loss_mode"
 
@@ -59,3 +62,32 @@ def test_the_length_constant_is_the_response_limit_and_the_log_says_whose_loss_i
 def test_bypass_mode_is_refused_where_it_would_replace_the_loss(validated):
     with pytest.raises(UsageError, match="legacy trainer replaces cispo"):
         validated(f"{LOSS}=cispo", "algorithm.rollout_correction.bypass_mode=true", "trainer.use_v1=false")
+
+
+@pytest.mark.parametrize("mode", ["sync", "colocate_async", "separate_async"])
+def test_the_savings_override_changes_the_classes_of_trainer_and_engine_and_nothing_else(validated, mode):
+    config, before = validated(SAVINGS, f"trainer.v1.trainer_mode={mode}")
+    was = flatten(plain(before))
+    changed = {key: value for key, value in flatten(plain(config)).items() if was.get(key) != value}
+    assert issubclass(get_trainer_cls(changed.pop("trainer.v1.trainer_mode")), get_trainer_cls(mode))
+    assert changed == {"ray_kwargs.ray_init.runtime_env.env_vars.VERL_ENGINE_VENDOR": "verl_ext"}
+
+
+@pytest.mark.parametrize(
+    ("override", "need"),
+    [
+        ("trainer.use_v1=false", "trainer.use_v1=true"),
+        ("trainer.v1.trainer_mode=mine", "trainer_mode among sync"),
+        ("trainer.device=npu", "cuda or cpu"),
+        ("+ray_kwargs.ray_init.runtime_env.env_vars.VERL_ENGINE_VENDOR=other", "VERL_ENGINE_VENDOR unset"),
+    ],
+)
+def test_a_script_that_cannot_have_the_savings_is_told_why(validated, override, need):
+    with pytest.raises(UsageError, match=need):
+        validated(SAVINGS, override)
+
+
+@pytest.mark.parametrize("override", ["+verl_ext.use_saving=true", "+verl_ext.savings.shared_prompt=true"])
+def test_another_of_our_keys_alone_does_nothing_and_says_so(validated, override, capsys):
+    assert validated(override)[0].trainer.v1.trainer_mode == "sync"
+    assert f"no effect from {override[1:].partition('=')[0]}" in capsys.readouterr().out

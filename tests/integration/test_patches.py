@@ -26,6 +26,7 @@ from verl_ext.integration.auditing.trial import Trial
 from verl_ext.integration.loss.metric import WindowMetric
 
 SUBCLASSES = (
+    "trainer.saving:SavingTrainer",
     "trainer.step:Trainer",
     "engine.fsdp:Engine",
     "engine.fsdp:CpuEngine",
@@ -33,6 +34,7 @@ SUBCLASSES = (
 )
 SUBCLASSES += ("rollout.manager:CountingAgentLoopManager", "rollout.agent_loop:SeededAgentLoop")
 OUR_OWN = {"_packing_fault", "_can_pack", "_packed", "_over_ranks", "_plainly_named", "_write_task"}
+OUR_OWN |= {"_on_all_ranks", "_estimate", "_deal"}
 
 
 @pytest.mark.parametrize("name", SUBCLASSES)
@@ -55,7 +57,11 @@ def test_each_override_has_a_method_to_override_and_takes_its_arguments(name):
 def test_verl_has_each_attribute_that_an_override_reads(name):
     ours = pkgutil.resolve_name(f"verl_ext.integration.{name}")
     theirs = "".join(inspect.getsource(base) for base in ours.__mro__ if base.__module__.startswith("verl."))
-    read = set(re.findall(r"self\.([a-z]\w*)", inspect.getsource(ours))) - {"stock_mode", "overlong_rows"}
+    read = set(re.findall(r"self\.([a-z]\w*)", inspect.getsource(ours))) - {
+        "stock_mode",
+        "by_prompt",
+        "overlong_rows",
+    }
     assert [key for key in read if not re.search(rf"(self\.|def ){key}\b", theirs)] == []
 
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from support.planning import configured
 from support.smoke import ACTOR
 from verl_ext import objective
-from verl_ext.configs.settings import Savings
+from verl_ext.configs.settings import NO_SAVINGS, Savings
 from verl_ext.integration.config.savings import allowed_savings, describe_savings
 
 ALL = OLD, ZERO, SHARED, LOGITS = tuple(asdict(Savings()))
@@ -28,19 +28,29 @@ def off(values=(), groups=(), **model):
     [
         ("distillation.enabled", True, ALL, "distillation"),
         (f"{MODEL}.lora.dropout", 0.1, ALL, "dropout"),
-        (f"{ACTOR}.policy_loss.loss_mode", "kl_cov", (OLD, ZERO), "not one of verl_ext's"),
-        ("algorithm.use_kl_in_reward", True, (OLD, ZERO), "KL penalty"),
-        ("algorithm.adv_estimator", "rloo", (OLD, ZERO), "estimator"),
+        (f"{ACTOR}.strategy", "veomni", ALL, "built for FSDP and Megatron"),
+        (f"{ACTOR}.policy_loss.loss_mode", "kl_cov", (ZERO,), "share a micro-batch"),
+        (
+            f"{ACTOR}.policy_loss",
+            {"loss_mode": "dro", "dro_beta": 0.05},
+            (ZERO,),
+            "learn without an advantage",
+        ),
+        (f"{ACTOR}.policy_loss.loss_mode", "vanilla", (), ""),
+        ("algorithm.use_kl_in_reward", True, (OLD,), "KL penalty"),
+        ("algorithm.adv_estimator", "rloo", (), ""),
+        (f"{MODEL}.mtp.enable", True, (ZERO,), "multi-token"),
         (f"{CORRECTION}.bypass_mode", True, (OLD,), "bypass"),
-        (f"{CORRECTION}.rollout_is", "token", (OLD,), "rollout correction"),
-        (f"{CORRECTION}.rollout_rs", "token_k1", (OLD,), "rollout correction"),
+        (f"{CORRECTION}.rollout_is", "token", (), ""),
+        (CORRECTION, {"rollout_is": "token", "rollout_is_batch_normalize": True}, (OLD,), "normalising"),
+        (f"{CORRECTION}.rollout_rs", "token_k1", (OLD,), "rejection"),
         (f"{ACTOR}.entropy_coeff", 0.01, (ZERO,), "entropy"),
         (f"{ACTOR}.calculate_entropy", True, (ZERO,), "entropy"),
         (f"{ACTOR}.use_kl_loss", True, (ZERO,), "KL term"),
         (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size", 2, ALL[1:], "sequence parallelism"),
         ("actor_rollout_ref.ref.ulysses_sequence_parallel_size", 2, ALL[1:], "sequence parallelism"),
         (f"{MODEL}.use_fused_kernels", True, (SHARED, LOGITS), "use_fused_kernels"),
-        (f"{ACTOR}.calculate_sum_pi_squared", True, (SHARED, LOGITS), "calculate_sum_pi_squared"),
+        (f"{ACTOR}.calculate_sum_pi_squared", True, (OLD, SHARED, LOGITS), "calculate_sum_pi_squared"),
         (f"{ACTOR}.fsdp_config.pad_to_length", True, (SHARED, LOGITS), "pad_to_length"),
         (f"{MODEL}.target_modules", ["q_proj", "lm_head"], (SHARED, LOGITS), "adapter"),
         (f"{MODEL}.lora_adapter_path", "adapter", (SHARED, LOGITS), "adapter"),
@@ -65,10 +75,13 @@ def test_what_a_model_rules_out(model, names):
     assert off(**model).keys() == set(names)
 
 
-def test_fsdp1_has_them_all_and_megatron_only_the_first_unless_it_replays_routes():
+def test_fsdp1_has_them_all_and_megatron_those_that_leave_out_whole_rows():
     assert off(groups=("hardware=gpu", "backend=fsdp")) == {}
     megatron = ("hardware=gpu", "backend=megatron")
-    assert off(groups=megatron) == dict.fromkeys(ALL[1:], "it is built for FSDP, not megatron")
+    assert off(groups=megatron) == dict.fromkeys(ALL[2:], "Megatron's engine runs its own attention and head")
+    assert "routers" in off(groups=megatron, model_type="qwen3_moe")[ZERO]
+    assert "dynamic context" in off({f"{ACTOR}.megatron.dynamic_context_parallel": True}, megatron)[ZERO]
+    assert "logged" in off({"verl_ext.log_every_row": True}, megatron)[ZERO]
     assert "router replay" in off({f"{ACTOR}.megatron.router_replay.mode": "R2"}, megatron)[OLD]
 
 
@@ -99,10 +112,10 @@ def test_a_switch_that_is_off_needs_no_reason_and_sharing_builds_on_response_log
     assert (result[0], list(result[1])) == (savings, reasons)
 
 
-def test_only_the_objective_that_a_users_module_brings_keeps_every_row(
-    restored_registries,
-):
+def test_one_switch_turns_them_all_off():
+    assert allowed_savings(configured({"verl_ext.use_savings": False}), {}) == (NO_SAVINGS, {})
+
+
+def test_a_users_objective_gets_what_it_declares(restored_registries):
     objective("mine", zero_without_advantage=True)(lambda tokens: -tokens.advantages * tokens.ratio)
-    module = {f"{ACTOR}.policy_loss.module": "mine.py"}
-    assert off(module) == {}
-    assert off(module | {f"{ACTOR}.policy_loss.loss_mode": "mine"}).keys() == {OLD, ZERO}
+    assert off({f"{ACTOR}.policy_loss.loss_mode": "mine"}) == {}

@@ -30,6 +30,12 @@ def test_megatron_gives_the_gradient_and_logs_of_fsdp(results, layout, split, na
     assert actual.metrics == pytest.approx(expected.metrics, rel=TOLERANCE, abs=1e-6)
 
 
+@pytest.mark.parametrize("layout", [*experiments.ONE_RANK, *experiments.TWO_RANKS])
+def test_the_savings_leave_the_gradient_alone(results, layout):
+    saving, plain = (results[layout][name, "dynamic"] for name in ("vanilla with the savings", "vanilla"))
+    assert gradient_error(saving, plain) < TOLERANCE
+
+
 def test_the_batch_reaches_every_clip_and_term(results):
     for name, metric in (
         ("geo_mean", "pg_clipfrac"),

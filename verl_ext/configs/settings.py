@@ -60,6 +60,10 @@ class Settings:
     """The last tokens of the response budget, over which DAPO's length penalty sets in."""
     study: dict[str, object] | None = None
     """A study's mark on its runs: the arm, its place, and the primary metric."""
+    use_savings: bool | None = None
+    """`true` gives your own verl script the savings. The launchers have them unless it is `false`."""
+    log_every_row: bool | None = None
+    """Pass untrained rows forward too, so that all metrics cover them. On by default in your own script."""
     reward: RewardLimits = RewardLimits()
     savings: Savings = Savings()
 

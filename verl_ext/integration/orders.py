@@ -11,6 +11,8 @@ from verl.utils import tensordict_utils as tu
 from verl_ext.configs.settings import NO_SAVINGS, Savings
 
 _WHOLE_BATCH, _BY_ROW = "verl_ext_orders", "old_policy"
+# The column with each row's key in verl's queue, under which a rank stores what an update found of it.
+ROW_KEY = "verl_ext_key"
 
 # Stands for a `pred` of None on its way through verl's validation metrics.
 NO_VOTE = "\0no vote"
@@ -34,6 +36,12 @@ class Orders:
 
     savings: Savings = NO_SAVINGS
     old_policy: OldPolicy = OldPolicy.COMPUTED
+    weighting: tuple[str, float | str] | None = None
+    """`rollout_is` and its threshold, where the loss makes the weights, as the old policy came too late."""
+    every_row: bool = False
+    """Rows that are not trained go forward all the same, for their metrics."""
+    keep_split: bool = False
+    """The loss depends on which rows share a micro-batch, so verl cuts them."""
     ratios_known: bool = True
     """False if some window of the step has no old policy to form a ratio with."""
     step: int = 0
@@ -41,7 +49,7 @@ class Orders:
     run_dir: Path | None = None
     """Where an update that is not finite is saved."""
     silent: bool = False
-    """From the engine: no rank has a row of this window to train on."""
+    """From the engine: no rank has a row of this window to train on or to look at."""
 
     @classmethod
     def of(cls, data: TensorDict) -> "Orders":

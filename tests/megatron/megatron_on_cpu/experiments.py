@@ -2,7 +2,10 @@
 
 from megatron_on_cpu import jobs
 from support.fixed_batch import ADVANTAGES, ALL_TERMS, SPLITS, Case, on_ranks
+from verl_ext.configs.settings import Savings
 
+ROWS_LEFT_OUT = {"savings": Savings(shared_prompt=False, response_logits=False)}
+SILENT_RANK = (*ADVANTAGES[:4], 0.0, 0.0, 0.0, 0.0)
 GMPO = {"clip_ratio_low": 0.4, "clip_ratio_high": 0.4, "loss_agg_mode": "seq-mean-token-mean"}
 DR_GRPO = {"loss_agg_mode": "seq-mean-token-sum-norm", "loss_scale_factor": 16}
 OURS = {
@@ -12,6 +15,13 @@ OURS = {
     "reinforce": {"loss_mode": "reinforce", "actor": {"policy_loss": {"weight_hook": "sampler"}}},
     "geo_mean with entropy and KL": {"loss_mode": "geo_mean", "actor": GMPO | ALL_TERMS},
     "geo_mean without an old-policy pass": {"loss_mode": "geo_mean", "actor": GMPO, "old_policy": "current"},
+    "vanilla": {"loss_mode": "vanilla", "advantages": SILENT_RANK, "old_policy": "computed"},
+    "vanilla with the savings": {
+        "loss_mode": "vanilla",
+        "advantages": SILENT_RANK,
+        "old_policy": "current",
+        "orders": ROWS_LEFT_OUT,
+    },
     "cispo with entropy, KL and a NaN": {
         "loss_mode": "cispo",
         "actor": ALL_TERMS,

@@ -51,5 +51,10 @@ def has_critic(config: DictConfig) -> bool:
     return need_critic(config)
 
 
+def logs_every_row(config: DictConfig) -> bool:
+    settings = read_settings(config)
+    return bool(settings.use_savings) if settings.log_every_row is None else settings.log_every_row
+
+
 def is_async(config: DictConfig) -> bool:
     return config.trainer.v1.trainer_mode == "verl_ext_async"

@@ -1,13 +1,25 @@
 """What the plugin does to the config of a user's own verl script."""
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
+import os
+from dataclasses import fields
 
-from verl_ext.common.overrides import by_key, first_of, within
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from verl_ext.common.overrides import by_key, first_of, flatten, within
 from verl_ext.configs.older_keys import UNREAD_SECTIONS
+from verl_ext.configs.settings import Savings, read_settings
+from verl_ext.errors import UsageError
 from verl_ext.integration.config.complete import complete_actor, select_loss
+from verl_ext.integration.config.compose import plain
 from verl_ext.integration.config.facts import selected_objective
 from verl_ext.integration.config.objective import check_objective, describe_loss
+
+# verl's trainers, and the name under which each is registered with the savings.
+WITH_SAVINGS = {mode: f"verl_ext_savings_{mode}" for mode in ("sync", "colocate_async", "separate_async")}
+_SWITCH = "verl_ext.use_savings"
+_READ = {_SWITCH, "verl_ext.log_every_row", *(f"verl_ext.savings.{field.name}" for field in fields(Savings))}
+_VENDOR = "VERL_ENGINE_VENDOR"
 
 
 def complete_and_check(config: DictConfig) -> None:
@@ -16,6 +28,8 @@ def complete_and_check(config: DictConfig) -> None:
     if config.actor_rollout_ref.actor.get("policy_loss") is None:
         return
     select_loss(config, named, default_loss="vanilla")
+    if "verl_ext" in config and not str(config.trainer.v1.trainer_mode).startswith("verl_ext_"):
+        _select_savings(config)
     if selected_objective(config) is not None:
         complete_actor(config, named)
         warnings = check_objective(config, named)
@@ -23,3 +37,26 @@ def complete_and_check(config: DictConfig) -> None:
             warnings.append(f"no effect from {first_of(unread)}: verl reads the keys under `reward`.")
         for line in (describe_loss(config), *(f"warning: {text}" for text in warnings)):
             print(f"verl_ext: {line}")
+
+
+def _select_savings(config: DictConfig) -> None:
+    """They take a subclass of verl's trainer, and one of its engine."""
+    wanted = read_settings(config).use_savings
+    if unread := [
+        key for key in flatten(plain(config.verl_ext), "verl_ext.") if wanted is None or key not in _READ
+    ]:
+        print(f"verl_ext: warning: no effect from {first_of(unread)}. +{_SWITCH}=true turns the savings on.")
+    if not wanted:
+        return
+    trainer, key = config.trainer, f"ray_kwargs.ray_init.runtime_env.env_vars.{_VENDOR}"
+    vendor = OmegaConf.select(config, key) or os.environ.get(_VENDOR)
+    for unfit, need in (
+        (not trainer.use_v1, "trainer.use_v1=true"),
+        (trainer.v1.trainer_mode not in WITH_SAVINGS, f"a trainer_mode among {', '.join(WITH_SAVINGS)}"),
+        (trainer.device not in ("cuda", "cpu"), "trainer.device=cuda or cpu"),
+        (vendor not in (None, "", "verl_ext"), f"{_VENDOR} unset"),
+    ):
+        if unfit:
+            raise UsageError(f"The savings need {need}. Change that, or leave out {_SWITCH}.")
+    trainer.v1.trainer_mode = WITH_SAVINGS[trainer.v1.trainer_mode]
+    OmegaConf.update(config, key, "verl_ext", force_add=True)

@@ -5,9 +5,10 @@ from dataclasses import asdict, replace
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_ext.configs.settings import Savings, read_settings
-from verl_ext.integration.config.facts import selected_estimator, selected_objective
+from verl_ext.configs.settings import NO_SAVINGS, Savings, read_settings
+from verl_ext.integration.config.facts import logs_every_row
 from verl_ext.integration.config.sizes import sequence_parallel_size
+from verl_ext.integration.loss.traits import traits_of
 
 _OLD, _ZERO, _SHARED = ("old_policy_pass",), ("zero_advantage_rows",), ("shared_prompt",)
 _PACKING = (*_SHARED, "response_logits")
@@ -15,7 +16,8 @@ _PACKING = (*_SHARED, "response_logits")
 
 def allowed_savings(config: DictConfig, model: Mapping[str, object]) -> tuple[Savings, dict[str, str]]:
     """The savings in force, and why each other that was asked for is off. `model` is its text config."""
-    asked = read_settings(config).savings
+    settings = read_settings(config)
+    asked = NO_SAVINGS if settings.use_savings is False else settings.savings
     reasons: dict[str, str] = {}
     for names, applies, reason in _obstacles(config, model):
         reasons = {name: reason for name in names if applies and asdict(asked)[name]} | reasons
@@ -36,32 +38,37 @@ def _obstacles(
 ) -> Iterator[tuple[tuple[str, ...], object, str]]:
     actor, weights = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     algorithm, asked = config.algorithm, read_settings(config).savings
-    objective, correction = selected_objective(config), algorithm.rollout_correction or {}
-    rows, engine, every = _OLD + _ZERO, _ZERO + _PACKING, _OLD + _ZERO + _PACKING
+    loss, correction = traits_of(actor), algorithm.rollout_correction or {}
+    engine, every = _ZERO + _PACKING, _OLD + _ZERO + _PACKING
+    megatron = actor.strategy == "megatron"
 
     dropout = any(("dropout" in key or "pdrop" in key) and value for key, value in model.items())
+    known = actor.strategy in ("fsdp", "fsdp2", "megatron")
+    yield every, not known, f"it is built for FSDP and Megatron, not {actor.strategy}"
     yield every, config.distillation.enabled, "distillation has a loss of its own"
     yield every, dropout or weights.lora.dropout, "with dropout, no two passes over a row are alike"
 
-    yield rows, objective is None, "the loss is not one of verl_ext's"
-    built_in = objective and objective.formula.__module__.startswith("verl_ext.")
-    # They would take metrics out of the log of a run that has them today.
-    yield rows, actor.policy_loss.get("module") and not built_in, "the objective is from policy_loss.module"
-    yield rows, algorithm.use_kl_in_reward, "the KL penalty in the reward needs every row's old policy"
-    yield rows, selected_estimator(config) is None, "the estimator is not group or reinforce"
-
-    corrected = correction.get("rollout_is") or correction.get("rollout_rs")
+    normalised = correction.get("rollout_is") and correction.get("rollout_is_batch_normalize")
     replay = OmegaConf.select(actor, f"{actor.strategy}.router_replay.mode")
     yield _OLD, correction.get("bypass_mode"), "bypass mode has no such pass"
-    yield _OLD, corrected, "rollout correction needs every row's old policy"
+    yield _OLD, algorithm.use_kl_in_reward, "the KL penalty in the reward needs every row's old policy"
+    yield _OLD, correction.get("rollout_rs"), "rejection by the old policy comes before the advantages"
+    yield _OLD, normalised, "normalising the rollout correction needs every row's old policy"
+    yield _OLD, actor.calculate_sum_pi_squared, "calculate_sum_pi_squared takes its sums in that pass"
     yield _OLD, replay not in (None, "disabled"), "router replay records its routes in that pass"
 
-    learns_anyway = objective and not objective.zero_without_advantage
-    yield _ZERO, learns_anyway, "the objective may learn without an advantage"
+    yield _ZERO, not loss.any_split, "the loss may depend on which rows share a micro-batch"
+    yield _ZERO, not loss.zero_without_advantage, "the objective may learn without an advantage"
     yield _ZERO, actor.entropy_coeff or actor.calculate_entropy, "the entropy term needs every row"
     yield _ZERO, actor.use_kl_loss, "the KL term needs every row"
+    yield _ZERO, weights.mtp.enable, "multi-token prediction learns from every row"
 
-    yield engine, actor.strategy not in ("fsdp", "fsdp2"), f"it is built for FSDP, not {actor.strategy}"
+    experts = any(key.endswith("_experts") and value for key, value in model.items())
+    dynamic = OmegaConf.select(actor, "megatron.dynamic_context_parallel")
+    yield _PACKING, megatron, "Megatron's engine runs its own attention and head"
+    yield _ZERO, megatron and experts, "Megatron's routers may learn from every row"
+    yield _ZERO, megatron and dynamic, "dynamic context parallelism deals the rows itself"
+    yield _ZERO, megatron and logs_every_row(config), "under Megatron, only a trained row can be logged"
     yield engine, model.get("output_router_logits"), "the router's loss needs every token"
     yield engine, sequence_parallel_size(config) > 1, "sequence parallelism splits the tokens itself"
 

@@ -15,8 +15,18 @@ from torch.nested import nested_tensor_from_jagged
 from verl.utils import tensordict_utils as tu
 from verl.utils.device import get_device_id
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
+from verl.workers.engine.utils import prepare_micro_batches
 
-from verl_ext.integration.engine.batches import has_media, idle_batch, merged, micro_batches, repeated_share
+from verl_ext.integration.engine.batches import (
+    has_media,
+    idle_batch,
+    in_window,
+    merged,
+    micro_batches,
+    repeated_share,
+    with_advantage,
+)
+from verl_ext.integration.engine.old_policy import train_and_store
 from verl_ext.integration.engine.packed_model import PackedModel
 from verl_ext.integration.engine.packing_check import find_fault
 from verl_ext.integration.engine.skips import Loss, Skips
@@ -31,7 +41,7 @@ _WORTH_LEAVING_FLASH = 1 / 3
 
 @EngineRegistry.register("language_model", ["fsdp", "fsdp2"], device="cuda", vendor="verl_ext")
 class Engine(FSDPEngineWithLMHead):
-    """On GPUs, the launchers choose it with VERL_ENGINE_VENDOR=verl_ext. Other runs keep verl's own class."""
+    """On GPUs, VERL_ENGINE_VENDOR=verl_ext chooses it. A run without the savings keeps verl's own class."""
 
     _packed_inputs: dict[str, Any] | None = None
     _warned = False
@@ -47,7 +57,8 @@ class Engine(FSDPEngineWithLMHead):
 
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
         scaling = getattr(self, "scaler", None) is not None and self.scaler.get_scale() > 1
-        outputs = self._skips.watch(super().train_batch, data, loss_function, scaling)
+        train = partial(train_and_store, super().train_batch, self.is_mp_src_rank_with_outputs())
+        outputs = self._skips.watch(train, data, loss_function, scaling)
         if step := Orders.of(data).step:
             outputs["metrics"][PASSED_TOKENS] = [self._tokens_by_step.pop(step)]
         return outputs
@@ -58,29 +69,43 @@ class Engine(FSDPEngineWithLMHead):
         if not (savings.zero_advantage_rows or savings.shared_prompt or savings.response_logits):
             return super().forward_backward_batch(data, loss_function, forward_only)
 
-        rows = list(range(len(data)))
-        if savings.zero_advantage_rows and not forward_only:
-            rows = [row for row, advantages in enumerate(data["advantages"].unbind()) if advantages.any()]
         pack = (savings.shared_prompt or savings.response_logits) and self._can_pack(data, orders)
         share = pack and savings.shared_prompt
         if share and self._model.reads_positions:
             share = repeated_share(data) >= _WORTH_LEAVING_FLASH
-        batches = micro_batches(data, rows, share)
-        window_tokens = self._over_ranks(data["loss_mask"].sum(), dist.ReduceOp.SUM)
-        passes = self._over_ranks(torch.tensor(len(batches)), dist.ReduceOp.MAX)
+        needed = (
+            with_advantage(data) if savings.zero_advantage_rows and not forward_only else [True] * len(data)
+        )
+        if orders.keep_split and not forward_only:
+            parts, cuts = prepare_micro_batches(data, dp_group=self.get_data_parallel_group())
+            batches = cuts or torch.arange(len(data)).view(len(parts), -1).tolist()
+        else:
+            batches = self._on_all_ranks(micro_batches(data, needed, share))
+        watched = (
+            self._on_all_ranks(micro_batches(data, [not row for row in needed], share))
+            if orders.every_row
+            else []
+        )
         if loss_function is not None:
             # The normaliser stays the whole window's, with the rows that were left out.
-            window = {"batch_num_tokens": window_tokens, **replace(orders, silent=passes == 0).for_batch()}
-            loss_function = partial(_in_window, loss_function, window)
+            tokens = self._over_ranks(data["loss_mask"].sum(), dist.ReduceOp.SUM)
+            window = {"batch_num_tokens": tokens, **replace(orders, silent=not batches + watched).for_batch()}
+            loss_function = partial(in_window, loss_function, window)
 
-        outputs = []
-        # Equally many passes on every rank, and at least one: the optimizer still steps on a gradient of 0.
-        for rows in batches + [[]] * (max(passes, 1) - len(batches)):
+        def run(rows: list[int], forward_only: bool, last: bool = True) -> Any:
             part = tu.index_select_tensor_dict(data, rows) if rows else idle_batch(data)
             tu.assign_non_tensor(part, use_dynamic_bsz=False, micro_batch_size_per_gpu=len(part))
-            with self._packed(part, share, idle=not rows) if pack else nullcontext():
-                outputs.append(super().forward_backward_batch(part, loss_function, forward_only))
-        return merged(outputs, batches)
+            with (
+                self._gradient_sync_context(is_last_micro_batch=last or forward_only),
+                self._packed(part, share, idle=not rows) if pack else nullcontext(),
+            ):
+                return super(Engine, self).forward_backward_batch(part, loss_function, forward_only)
+
+        outputs = [run(rows, True) for rows in watched]
+        # At least one pass: the optimizer still steps on a gradient of 0.
+        *earlier, last = batches or [[]]
+        outputs += [*(run(rows, forward_only, last=False) for rows in earlier), run(last, forward_only)]
+        return merged(outputs, [rows for rows in batches if rows and forward_only])
 
     def prepare_model_inputs(self, micro_batch: TensorDict) -> Any:
         packed = self._packed_inputs
@@ -108,9 +133,9 @@ class Engine(FSDPEngineWithLMHead):
         return find_fault(self._blueprint, get_device_id(), self._autocast_dtype)
 
     def _can_pack(self, data: TensorDict, orders: Orders) -> bool:
-        if self._packing_fault and orders.step and orders.run_dir and not (self._warned or dist.get_rank()):
+        if self._packing_fault and orders.step and not (self._warned or dist.get_rank()):
             text = f"the savings shared_prompt and response_logits are off: {self._packing_fault}"
-            RunFolder(orders.run_dir).warn(text)
+            RunFolder(orders.run_dir).warn(text) if orders.run_dir else print(f"verl_ext: warning: {text}")
             self._warned = True
         return not self._packing_fault and not has_media(data)
 
@@ -128,6 +153,12 @@ class Engine(FSDPEngineWithLMHead):
                 yield
         finally:
             self._packed_inputs = None
+
+    def _on_all_ranks(self, batches: list[list[int]]) -> list[list[int]]:
+        """With empty ones added, so that every rank makes equally many passes."""
+        return batches + [[]] * (
+            self._over_ranks(torch.tensor(len(batches)), dist.ReduceOp.MAX) - len(batches)
+        )
 
     def _over_ranks(self, value: Tensor, operation: Any) -> int:
         value = value.to(get_device_id())
@@ -148,8 +179,3 @@ class CpuEngine(Engine):
 
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         """Device and host are the same memory."""
-
-
-def _in_window(loss_function: Loss, window: dict[str, object], data: TensorDict, **rest: Any) -> Any:
-    tu.assign_non_tensor(data, **window)
-    return loss_function(data=data, **rest)

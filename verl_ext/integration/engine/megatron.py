@@ -1,14 +1,22 @@
-"""verl's Megatron engine, which skips an update that is not finite as its FSDP engine does."""
+"""verl's Megatron engine, with the savings that it allows. It skips updates that are not finite."""
 
 import math
+from collections import Counter
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from tensordict import TensorDict
+from verl.utils.device import get_device_id
 from verl.workers.engine.base import EngineRegistry
 from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
+from verl_ext.integration.engine.batches import in_window, with_advantage, with_stubs
+from verl_ext.integration.engine.old_policy import train_and_store
 from verl_ext.integration.engine.skips import Loss, Skips
+from verl_ext.integration.orders import PASSED_TOKENS, Orders
 
 
 @EngineRegistry.register("language_model", "megatron", device="cuda", vendor="verl_ext")
@@ -16,10 +24,28 @@ class Engine(MegatronEngineWithLMHead):
     def initialize(self) -> None:
         super().initialize()
         self._skips = Skips(dist.get_rank(), lambda rows: self.model_config.tokenizer.batch_decode(rows))
+        self._tokens_by_step: Counter[int] = Counter()
 
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
         scaling = bool(self.optimizer.get_loss_scale() > 1)
-        return self._skips.watch(super().train_batch, data, loss_function, scaling)
+        train = partial(train_and_store, super().train_batch, reports := self.is_mp_src_rank_with_outputs())
+        outputs = self._skips.watch(train, data, loss_function, scaling)
+        tokens = self._tokens_by_step.pop(step := Orders.of(data).step)
+        if step and reports:
+            outputs["metrics"][PASSED_TOKENS] = [tokens]
+        return outputs
+
+    def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
+        orders = Orders.of(data)
+        if orders.savings.zero_advantage_rows and not (forward_only or orders.every_row):
+            trained = with_advantage(data)
+            counts = torch.tensor([int(data["loss_mask"].sum()), sum(trained)], device=get_device_id())
+            dist.all_reduce(counts, group=self.get_data_parallel_group())
+            # The normaliser stays the whole window's.
+            window = {"batch_num_tokens": int(counts[0]), **replace(orders, silent=not counts[1]).for_batch()}
+            data, loss_function = with_stubs(data, trained), partial(in_window, loss_function, window)
+        self._tokens_by_step[orders.step] += data["input_ids"].values().numel()
+        return super().forward_backward_batch(data, loss_function, forward_only)
 
     def optimizer_step(self) -> float:
         norm = math.inf if self.optimizer.prepare_grads() else float(self.optimizer.get_grad_norm())

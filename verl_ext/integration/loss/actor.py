@@ -7,9 +7,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.trainer.ppo.core_algos import get_policy_loss_fn, kl_penalty
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_weights
 from verl.utils.metric import AggregationType
 from verl.workers.config import ActorConfig
-from verl.workers.utils.padding import no_padding_2_padding
+from verl.workers.utils.padding import no_padding_2_padding, response_to_nested
 
 from verl_ext.algorithms.diagnostics import token_metrics
 from verl_ext.algorithms.objectives import OBJECTIVES
@@ -41,9 +42,10 @@ def actor_loss(
     padded = data.select(*(field for field in _FIELDS if field in data)).to_padded_tensor()
     log_prob = no_padding_2_padding(model_output["log_probs"], data)
     orders = Orders.of(data)
+    padded.update(made := _made_here(padded, log_prob.detach().float(), orders))
     tokens = Tokens.clean(
         log_prob,
-        padded["old_log_probs"] if orders.old_policy is OldPolicy.COMPUTED else log_prob,
+        padded["old_log_probs"],
         padded["advantages"],
         padded["response_mask"],
         padded.get("rollout_is_weights", None),
@@ -51,8 +53,10 @@ def actor_loss(
     )
     policy_loss = get_policy_loss_fn(config.policy_loss.get("loss_mode", "vanilla"))
     if not isinstance(policy_loss, PolicyLoss):
+        data.update({name: response_to_nested(rows, data["response_mask"]) for name, rows in made.items()})
         loss, stock_metrics = stock(config, model_output, data, dp_group)
-        return loss, _corrected_metrics(stock_metrics, tokens, config)
+        metrics = _corrected_metrics(stock_metrics, tokens, config)
+        return loss, {"actor/pg_loss": metrics["actor/pg_loss"]} if orders.silent else metrics
 
     counts = data["batch_num_tokens"], data["global_batch_size"], data["dp_size"]
     window = Window(*counts, config.loss_scale_factor)
@@ -76,6 +80,15 @@ def actor_loss(
         loss = loss + config.kl_loss_coef * kl_loss
         metrics |= {"kl_loss": WindowMetric.share(kl_loss), "kl_coef": config.kl_loss_coef}
     return loss, metrics
+
+
+def _made_here(padded: TensorDict, log_prob: Tensor, orders: Orders) -> dict[str, Tensor]:
+    """The fields that verl's trainer makes from an old-policy pass, where there was none."""
+    made = {} if orders.old_policy is OldPolicy.COMPUTED else {"old_log_probs": log_prob}
+    if orders.weighting and "rollout_log_probs" in padded and (mask := padded["response_mask"]).any():
+        gap = made.get("old_log_probs", padded["old_log_probs"]) - padded["rollout_log_probs"]
+        made["rollout_is_weights"], _ = compute_rollout_correction_weights(gap, mask, *orders.weighting)
+    return made
 
 
 def _without_old_policy(values: dict[str, Tensor], source: OldPolicy, hooked: bool) -> dict[str, Tensor]:

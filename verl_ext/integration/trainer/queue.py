@@ -7,9 +7,10 @@ import torch
 import transfer_queue as tq
 from torch import Tensor
 from transfer_queue import KVBatchMeta
+from verl.protocol import DataProto
 from verl.utils import tensordict_utils as tu
 
-from verl_ext.integration.orders import OldPolicy, Orders
+from verl_ext.integration.orders import ROW_KEY, OldPolicy, Orders
 from verl_ext.integration.trainer.rewards import Failure, ScoredRow
 from verl_ext.packing.layout import jagged
 from verl_ext.rewards.guard import ERROR_KEY
@@ -49,8 +50,18 @@ def store_placeholders(batch: KVBatchMeta, sources: Mapping[str, OldPolicy]) -> 
     """verl expects old log-probabilities in every row."""
     mask = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["response_mask"])["response_mask"]
     marks = Orders.for_rows([sources[key] for key in batch.keys])
-    fields = {"old_log_probs": torch.zeros_like(mask, dtype=torch.float32), **marks}
+    fields = {"old_log_probs": torch.zeros_like(mask, dtype=torch.float32), ROW_KEY: batch.keys, **marks}
     tq.kv_batch_put(batch.keys, batch.partition_id, fields=tu.get_tensordict(fields))
+
+
+def trained(batch: KVBatchMeta) -> set[str]:
+    """The keys of the rows that have an advantage."""
+    return {key for key, advantages in _read(batch.keys, batch, ["advantages"]) if advantages.any()}
+
+
+def old_policy_of(keys: list[str], batch: KVBatchMeta) -> DataProto:
+    fields = ["responses", "response_mask", "old_log_probs", "entropy", "rollout_log_probs"]
+    return DataProto(batch=tq.kv_batch_get(keys, batch.partition_id, fields).to_padded_tensor())
 
 
 def _read(keys: list[str], batch: KVBatchMeta, fields: Sequence[str]) -> list[tuple[Any, ...]]:

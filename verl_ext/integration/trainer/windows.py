@@ -1,86 +1,94 @@
 """Which rows share an update, which rank gets them, and which of them each pass of the model needs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
 
 from omegaconf import DictConfig
-from torch.nn.utils.rnn import pad_sequence
 
 from verl_ext.configs.settings import Savings
-from verl_ext.integration.config.facts import selected_estimator, selected_objective
-from verl_ext.integration.loss.estimator import estimate
+from verl_ext.integration.config.facts import has_critic, logs_every_row, selected_objective
 from verl_ext.integration.loss.policy import settings_of
-from verl_ext.integration.orders import OldPolicy
-from verl_ext.integration.trainer.rewards import ScoredRow
+from verl_ext.integration.loss.traits import traits_of
+from verl_ext.integration.orders import OldPolicy, Orders
 from verl_ext.packing.dealing import Row, deal_windows
 
 
 @dataclass(frozen=True)
-class Deal:
-    rows_of_rank: list[list[int]]
+class Scoring:
+    """Where a batch's old policy comes from. Rows go by their keys."""
+
     old_policy: dict[str, OldPolicy]
-    """By key."""
+    needed: list[str]
+    """The rows whose old policy takes a pass of its own."""
     to_score: list[str]
-    """The keys that the old-policy pass takes, rank after rank."""
-    scores_all: bool
-    metrics: dict[str, float]
+    """Those, and as many others as make whole micro-batches, rank after rank."""
+
+    def in_the_update(self, rows: Mapping[str, Row], every_row: bool) -> list[str]:
+        """The rows whose old policy the first update finds."""
+        return [key for key in _passed(rows, every_row) if self.old_policy[key] is OldPolicy.CURRENT]
 
 
 class Windows:
-    def __init__(self, config: DictConfig, savings: Savings, size: int) -> None:
-        """`size` is the number of rows in an update."""
-        self._savings, self._size, self._algorithm = savings, size, config.algorithm
+    def __init__(self, config: DictConfig, savings: Savings) -> None:
         actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
-        self._epochs, self._shuffled = actor.ppo_epochs, actor.shuffle
+        self.size: int = actor.ppo_mini_batch_size * rollout.n
+        """The rows in an update."""
+        self._savings, self._epochs, self._shuffled = savings, actor.ppo_epochs, actor.shuffle
         fixed = rollout.log_prob_micro_batch_size_per_gpu
         self._micro_batch: int = 1 if rollout.log_prob_use_dynamic_bsz else fixed or 1
-        self._estimator, objective = selected_estimator(config), selected_objective(config)
+
+        correction = config.algorithm.rollout_correction or {}
+        level, threshold = correction.get("rollout_is"), correction.get("rollout_is_threshold", 2.0)
+        self.orders = Orders(
+            savings,
+            weighting=(level, threshold) if savings.old_policy_pass and level and threshold else None,
+            every_row=logs_every_row(config),
+            keep_split=not traits_of(actor).any_split,
+        )
+        objective = selected_objective(config)
         reads_it = objective is None or objective.needs_old_policy(settings_of(objective, actor))
-        self._later = OldPolicy.UNUSED if savings.old_policy_pass and not reads_it else OldPolicy.COMPUTED
+        unused = savings.old_policy_pass and not (reads_it or self.orders.weighting or self.orders.every_row)
+        self._later = OldPolicy.UNUSED if unused else OldPolicy.COMPUTED
 
-    def trained(self, keys: Sequence[str], rows: Sequence[ScoredRow]) -> list[bool]:
-        """For each key. One without a row is verl's padding."""
-        if not self._savings.zero_advantage_rows or self._estimator is None:
-            return [True] * len(keys)
-        scores = pad_sequence([row.scores for row in rows], batch_first=True)
-        masks = pad_sequence([row.mask for row in rows], batch_first=True)
-        advantages, _ = estimate(self._estimator, scores, masks, [row.group for row in rows], self._algorithm)
-        learning = {row.key for row, some in zip(rows, advantages.any(-1).tolist(), strict=True) if some}
-        return [key in learning for key in keys]
+        mixed = actor.shuffle and config.data.train_batch_size > actor.ppo_mini_batch_size
+        cut = has_critic(config) and config.critic.ppo_mini_batch_size % actor.ppo_mini_batch_size
+        self.ranks_matter = bool(self.orders.keep_split or mixed or cut)
+        """Whether a row's rank decides which rows it meets in a loss or an update."""
 
-    def row(self, key: str, prompt: int, length: int, trained: bool) -> Row:
+    def row(self, key: str, prompt: int, length: int) -> Row:
         """verl's keys are GROUP_TRAJECTORY_TURN."""
-        if not self._savings.shared_prompt:
-            return Row(key, key, prompt, length, trained)
-        return Row(key.rsplit("_", 2)[0], key.rpartition("_")[0], prompt, length, trained)
+        if self.ranks_matter or not self._savings.shared_prompt:
+            return Row(key, key, prompt, length)
+        return Row(key.rsplit("_", 2)[0], key.rpartition("_")[0], prompt, length)
 
-    def deal(self, rows: dict[str, Row], ranks: int, first: bool) -> Deal:
-        """For rows by key, in prompt order. With `first`, their first window is the rollout's first update.
+    def as_verl_cuts(self, keys: Sequence[str], ranks: int) -> list[str]:
+        """From rank after rank to window after window."""
+        share, seats = len(keys) // ranks, self.size // ranks
+        return [keys[place] for place in sorted(range(len(keys)), key=lambda place: place % share // seats)]
 
-        verl deals before it cuts windows, so there the rows that share an update change with the rank count.
-        """
-        keys, trained = list(rows), [row.trained for row in rows.values()]
-        saving, sources = self._savings.old_policy_pass, dict.fromkeys(keys, self._later)
+    def deal(self, rows: Mapping[str, Row], ranks: int) -> list[str]:
+        """From window after window to rank after rank."""
+        dealt = [replace(row, trained=True) if self.ranks_matter else row for row in rows.values()]
+        keys = list(rows)
+        return [keys[place] for hand in deal_windows(dealt, self.size, ranks) for place in hand]
+
+    def scoring(self, rows: Mapping[str, Row], ranks: int, first: bool, every_row: bool) -> Scoring:
+        """For rows window after window. With `first`, their first window is the rollout's first update."""
+        keys, sources = list(rows), dict.fromkeys(rows, self._later)
         # With more epochs, or shuffled, the first window's rows also meet a policy that has moved.
-        if saving and first and self._epochs == 1 and (len(keys) == self._size or not self._shuffled):
-            sources |= dict.fromkeys(keys[: self._size], OldPolicy.CURRENT)
-        wanted = compress(keys, trained) if saving else keys
-        needed = [key for key in wanted if sources[key] is OldPolicy.COMPUTED]
-        # As many others as make whole micro-batches on every rank.
-        filling = sorted(set(keys) - set(needed))[: -len(needed) % (ranks * self._micro_batch)]
-        metrics = {
-            "savings/zero_advantage_frac": 1 - sum(trained) / len(keys),
-            "savings/old_policy_frac": 1 - len(needed) / len(keys),
-        }
-        hands = dealt = deal_windows(list(rows.values()), self._size, ranks)
-        scored, scores_all = needed + filling, len(needed) == len(keys)
-        if scored and not scores_all:
-            hands = deal_windows([replace(rows[key], trained=True) for key in scored], len(scored), ranks)
-        to_score = [scored[row] for hand in hands for row in hand] if scored else []
-        return Deal(dealt, sources, to_score, scores_all, metrics)
+        if first and self._epochs == 1 and (len(keys) == self.size or not self._shuffled):
+            sources |= dict.fromkeys(keys[: self.size], OldPolicy.CURRENT)
+        needed = [key for key in _passed(rows, every_row) if sources[key] is OldPolicy.COMPUTED]
+        scored = needed + sorted(set(keys) - set(needed))[: -len(needed) % (ranks * self._micro_batch)]
+        to_deal = [replace(rows[key], trained=True) for key in scored]
+        hands = deal_windows(to_deal, len(scored), ranks) if scored else []
+        return Scoring(sources, needed, [scored[row] for hand in hands for row in hand])
 
-    def ratios_known(self, deal: Deal, deals_in_a_step: int) -> bool:
+    def ratios_known(self, scoring: Scoring, deals_in_a_step: int) -> bool:
         """A step's first window alone would always say that the ratio is 1."""
-        several = deals_in_a_step > 1 or OldPolicy.UNUSED in deal.old_policy.values()
+        several = deals_in_a_step > 1 or OldPolicy.UNUSED in scoring.old_policy.values()
         return self._later is OldPolicy.COMPUTED or not several
+
+
+def _passed(rows: Mapping[str, Row], every_row: bool) -> list[str]:
+    return [key for key, row in rows.items() if row.trained or every_row]
