@@ -5,6 +5,7 @@ import gc
 import os
 import socket
 import time
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
@@ -46,7 +47,7 @@ class _Actor:
         from verl.workers.engine_workers import TrainingWorker
 
         get_torch_device().set_device(0)
-        settings = default_job().actor_rollout_ref
+        settings = deepcopy(default_job()).actor_rollout_ref
         settings.model.use_fused_kernels, settings.model.path = fused, path or settings.model.path
         # The optimizer does all its work, and every repeat meets the same weights.
         settings.actor.optim.lr = 0.0
@@ -87,13 +88,14 @@ class _Actor:
             len(rows) // updates,
             replace(NO_SAVINGS, **dict.fromkeys(setup.savings or (), True)),
         )
+        windows = Windows(default_job(), savings)
+        windows.size = window
         values: dict[str, Any] = {
             "temperature": 1.0,
             "use_remove_padding": setup.packed,
             "use_dynamic_bsz": True,
         }
-        values |= {"max_token_len_per_gpu": setup.token_budget, **Orders(savings).for_batch()}
-        windows = Windows(default_job(), savings, window)
+        values |= {"max_token_len_per_gpu": setup.token_budget, **windows.orders.for_batch()}
         stock_loss = partial(inspect.unwrap(ppo_loss), config=self.stock)
         self.worker.set_loss_fn(stock_loss if setup.savings is None else partial(ppo_loss, config=self.ours))
         gc.collect()
@@ -103,13 +105,15 @@ class _Actor:
         self.tokens, start = 0, time.perf_counter()
 
         sizes = {
-            str(n): windows.row(
-                str(n), len(row["prompts"]), len(row["input_ids"]), bool(row["advantages"].any())
+            str(n): replace(
+                windows.row(str(n), len(row["prompts"]), len(row["input_ids"])),
+                trained=bool(row["advantages"].any()) or not savings.zero_advantage_rows,
             )
             for n, row in enumerate(rows)
         }
-        deal = windows.deal(sizes, ranks=1, first=True)
-        if scored := [rows[int(key)] for key in deal.to_score]:
+        scoring = windows.scoring(sizes, ranks=1, first=savings.old_policy_pass, every_row=False)
+        keys = scoring.to_score if savings.old_policy_pass else list(sizes)
+        if scored := [rows[int(key)] for key in keys]:
             batch = _batch(scored, values | {"compute_loss": False, "calculate_entropy": True})
             log_probs = response_from_nested(
                 self.worker.infer_batch(batch)["log_probs"], batch["response_mask"]
@@ -117,7 +121,7 @@ class _Actor:
             for row, old in zip(scored, log_probs.unbind(), strict=True):
                 row["old_log_probs"] = old.float()
         batch = _batch(rows, values | {"global_batch_size": window, "mini_batch_size": window})
-        for column in Orders.for_rows(list(deal.old_policy.values())).items():
+        for column in Orders.for_rows(list(scoring.old_policy.values())).items():
             tu.assign_non_tensor_stack(batch, *column)
         self.worker.train_mini_batch(batch)
         return {"seconds": time.perf_counter() - start, "memory": peak_memory(), "tokens": self.tokens}

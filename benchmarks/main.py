@@ -6,7 +6,7 @@ import os
 from importlib import import_module
 from pathlib import Path
 
-from verl_ext.launch.processes.native import keep_freed_memory, shorten_spinning
+from verl_ext.launch.processes.native import keep_freed_memory, shorten_spinning, use_huge_pages
 
 PARTS = ("functions", "training_side", "shapes", "long_rows", "whole_step")
 
@@ -30,6 +30,7 @@ def main() -> None:
     # Every contender gets the same threads and allocator.
     shorten_spinning()
     keep_freed_memory()
+    use_huge_pages()
     os.environ.update(VERL_PLATFORM="cpu", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
     os.environ.update(
         PYTHONWARNINGS="ignore", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"

@@ -33,6 +33,7 @@ SUBCLASSES = (
     "rollout.dataset:TaskDataset",
 )
 SUBCLASSES += ("rollout.manager:CountingAgentLoopManager", "rollout.agent_loop:SeededAgentLoop")
+SUBCLASSES += ("rollout.manager:OneServerClient",)
 OUR_OWN = {"_packing_fault", "_can_pack", "_packed", "_over_ranks", "_plainly_named", "_write_task"}
 OUR_OWN |= {"_on_all_ranks", "_estimate", "_deal"}
 

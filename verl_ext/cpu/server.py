@@ -18,6 +18,7 @@ from verl.workers.config import RolloutConfig
 from verl.workers.rollout.replica import TokenOutput
 
 from verl_ext.cpu.attention import use_decoding_attention
+from verl_ext.cpu.linear import lay_out_weights
 from verl_ext.cpu.sampler import Completion, Request, Sampling, generate
 from verl_ext.cpu.transport import Bucket, unpack
 from verl_ext.errors import UsageError
@@ -52,6 +53,7 @@ class CpuServer:
         self._stop_tokens = {own, *(ends if isinstance(ends, list) else [ends])} - {None}
         self._seeds = random.Random(config.seed)
         self._version: int | None = None
+        self._laid_out = False
         self._gathering: dict[str | None, _Batch] = {}
         self._awake = asyncio.Event()
         self._awake.set()
@@ -86,6 +88,8 @@ class CpuServer:
 
     async def set_version(self, version: int | None) -> None:
         self._version = version
+        # While verl prepares the next requests.
+        self._thread.submit(self._lay_out)
 
     async def pause(self) -> None:
         """Hold new batches, and let those in flight end: no trajectory mixes two versions of the weights."""
@@ -121,6 +125,7 @@ class CpuServer:
 
     def _sample(self, requests: Sequence[Request]) -> dict[Request, Completion]:
         """Sorted, so that the order of arrival cannot change a batch, and with it the rounding."""
+        self._lay_out()
         completions: dict[Request, Completion] = {}
         size = self._config.max_num_seqs
         for _, group in groupby(sorted(set(requests)), key=lambda request: request.sampling):
@@ -131,8 +136,13 @@ class CpuServer:
                 completions.update(zip(chunk, answers, strict=True))
         return completions
 
+    def _lay_out(self) -> None:
+        if not self._laid_out:
+            lay_out_weights(self._model)
+            self._laid_out = True
+
     def _load(self, bucket: Bucket) -> None:
-        weights = self._model.state_dict()
+        weights, self._laid_out = self._model.state_dict(), False
         for name, tensor in unpack(bucket):
             _place_of(name, weights).copy_(tensor)
 

@@ -50,7 +50,9 @@ def on_cpu(
 
     def run(operator: Callable[..., tuple[Tensor, ...]], *tensors: Tensor) -> tuple[Tensor, ...]:
         mask = None if bias is None else bias.to(dtype)
-        return operator(*(tensor.to(dtype) for tensor in tensors), 0.0, causal, attn_mask=mask, scale=scale)
+        return operator(
+            *(_cast(tensor, dtype) for tensor in tensors), 0.0, causal, attn_mask=mask, scale=scale
+        )
 
     output, log_sum = run(aten._scaled_dot_product_flash_attention_for_cpu, query, key, value)
     return Attended(
@@ -58,6 +60,11 @@ def on_cpu(
         log_sum,
         lambda *tensors: run(aten._scaled_dot_product_flash_attention_for_cpu_backward, *tensors),
     )
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Heads that share a key go on sharing it."""
+    return (tensor[:, :1] if tensor.stride(1) == 0 else tensor).to(dtype).expand_as(tensor)
 
 
 def flash_on_cuda(

@@ -17,6 +17,7 @@ from verl.utils.device import get_device_id
 from verl.workers.engine import EngineRegistry, FSDPEngineWithLMHead
 from verl.workers.engine.utils import prepare_micro_batches
 
+from verl_ext.configs.settings import Savings
 from verl_ext.integration.engine.batches import (
     has_media,
     idle_batch,
@@ -27,6 +28,7 @@ from verl_ext.integration.engine.batches import (
     with_advantage,
 )
 from verl_ext.integration.engine.old_policy import train_and_store
+from verl_ext.integration.engine.one_rank import without_gathering
 from verl_ext.integration.engine.packed_model import PackedModel
 from verl_ext.integration.engine.packing_check import find_fault
 from verl_ext.integration.engine.skips import Loss, Skips
@@ -66,7 +68,7 @@ class Engine(FSDPEngineWithLMHead):
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         """Choose the rows and the micro-batches, and have verl run each."""
         savings = (orders := Orders.of(data)).savings
-        if not (savings.zero_advantage_rows or savings.shared_prompt or savings.response_logits):
+        if not _in_the_engine(savings):
             return super().forward_backward_batch(data, loss_function, forward_only)
 
         pack = (savings.shared_prompt or savings.response_logits) and self._can_pack(data, orders)
@@ -177,5 +179,14 @@ class CpuEngine(Engine):
         finally:
             object.__setattr__(config, "forward_only", forward_only)
 
+    def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
+        alone = dist.get_world_size() == 1 and _in_the_engine(Orders.of(data).savings)
+        with without_gathering(self.module, self._autocast_dtype) if alone else nullcontext():
+            return super().forward_backward_batch(data, loss_function, forward_only)
+
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         """Device and host are the same memory."""
+
+
+def _in_the_engine(savings: Savings) -> bool:
+    return savings.zero_advantage_rows or savings.shared_prompt or savings.response_logits

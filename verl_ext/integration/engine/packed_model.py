@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from verl_ext.common.swapping import swap
 from verl_ext.packing.layout import Packing
 from verl_ext.packing.projection import token_log_probs
 from verl_ext.packing.recurrence import convolve, recur
@@ -55,18 +56,13 @@ class PackedModel:
 
         inputs: dict[str, Any] = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
         with ExitStack() as undo:
-
-            def swap(owner: object, name: str, value: object) -> None:
-                undo.callback(setattr, owner, name, getattr(owner, name))
-                setattr(owner, name, value)
-
             # In the head's own forward pass, because only there has FSDP gathered its weight.
-            swap(self._head, "forward", head)
+            swap(undo, self._head, "forward", head)
             if share or not self.reads_positions:
-                swap(self._config, "_attn_implementation", _ATTENTION)
+                swap(undo, self._config, "_attn_implementation", _ATTENTION)
                 inputs["packing"] = packing
             for layer in self._recurrent:
                 rule = partial(recur, packing.tree, layer.chunk_gated_delta_rule)
-                swap(layer, "chunk_gated_delta_rule", rule)
-                swap(layer, "causal_conv1d_fn", partial(convolve, packing.tree))
+                swap(undo, layer, "chunk_gated_delta_rule", rule)
+                swap(undo, layer, "causal_conv1d_fn", partial(convolve, packing.tree))
             yield inputs

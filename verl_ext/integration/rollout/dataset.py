@@ -3,9 +3,10 @@
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
@@ -16,6 +17,17 @@ from verl_ext.data.tasks import TASK_PREFIX, task_rows
 _PATTERN = re.compile(r"[][*?]|::")
 
 
+class _FilteredHere(NamedTuple):
+    """`datasets` would pickle the tokenizer twice and start a process, which takes seconds for each file."""
+
+    rows: Any
+
+    def filter(self, fits: Callable[[Any], bool], **_: object) -> Any:
+        return self.rows.select(
+            [place for place, row in enumerate(self.rows) if fits(row)], keep_in_memory=True
+        )
+
+
 class TaskDataset(RLHFDataset):
     overlong_rows = 0
 
@@ -23,7 +35,8 @@ class TaskDataset(RLHFDataset):
         # The launcher has counted the text of a TRAIN_FILE, but no image and no tool's schema.
         if self.config.get("text_counted") and self.processor is None and self.tool_schemas is None:
             return dataframe
-        kept = super().maybe_filter_out_long_prompts(dataframe)
+        alone = self.filter_overlong_prompts and (self.num_workers or 1) == 1
+        kept = super().maybe_filter_out_long_prompts(_FilteredHere(dataframe) if alone else dataframe)
         self.overlong_rows = len(dataframe) - len(kept)
         return kept
 

@@ -30,7 +30,7 @@ def check_memory(config: DictConfig, parameters: int | None) -> None:
     lora = settings.model.lora_rank > 0 or settings.model.lora.rank > 0
     if config.trainer.device == "cpu":
         width = 2 if read_settings(config).dtype == "bfloat16" else 4
-        # The sampler's copy, the one that FSDP computes with, and the reference policy.
+        # The sampler's copy, one that it or FSDP computes with, and the reference policy.
         copies = width * (2 + bool(settings.actor.use_kl_loss and not lora))
         what, free, base = "memory", free_memory(), _CPU_BASE_BYTES
     else:

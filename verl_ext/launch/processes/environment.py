@@ -5,7 +5,7 @@ import secrets
 import sys
 from pathlib import Path
 
-from verl_ext.launch.processes.native import keep_freed_memory
+from verl_ext.launch.processes.native import keep_freed_memory, use_huge_pages
 from verl_ext.launch.variables import Launch
 
 # Libraries read these as they are imported. A user's own value is kept.
@@ -29,6 +29,13 @@ _LOCAL = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
+# A product waits for its slowest thread, so whatever Ray's own processes take of one core costs both.
+_RESTFUL = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",
+}
 
 
 def prepare_environment(launch: Launch) -> None:
@@ -43,10 +50,13 @@ def prepare_environment(launch: Launch) -> None:
     if launch.on_cpu:
         os.environ["VERL_PLATFORM"] = "cpu"
         keep_freed_memory()
+        use_huge_pages()
     if launch.cluster is None:
         os.environ.update(_LOCAL)
         # Ray keeps a record of every call, a megabyte a step, that only its dashboard and timeline read.
         if "ray_kwargs.timeline_json_file" not in launch.named:
             os.environ.setdefault("RAY_task_events_report_interval_ms", "0")
+        if launch.on_cpu:
+            os.environ.update(_RESTFUL | dict(os.environ))
         # Where Ray asks for a token, it would otherwise store one in the user's home.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 import psutil
 
@@ -42,6 +43,15 @@ def keep_freed_memory() -> None:
         if name not in os.environ:
             os.environ[name] = str(value)
             ctypes.CDLL(None).mallopt(parameter, value)
+
+
+def use_huge_pages() -> None:
+    """Large tensors then take a page fault for every 2 MB, and products miss the TLB less.
+
+    Call before torch makes a tensor.
+    """
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def cores() -> int:

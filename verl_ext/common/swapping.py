@@ -1,0 +1,8 @@
+"""Replace an attribute for a while."""
+
+from contextlib import ExitStack
+
+
+def swap(until: ExitStack, owner: object, name: str, value: object) -> None:
+    until.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
