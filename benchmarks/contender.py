@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 import socket
-import time
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from measuring import default_job, peak_memory, reset_peak_memory
+from measuring import clock, default_job, peak_memory, reset_peak_memory
 from verl_ext.packing.layout import jagged
 from workloads import Group
 
@@ -32,7 +31,8 @@ def serve(pipe: Connection, fused: bool, model: str | None) -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK="0", WORLD_SIZE="1")
-    os.environ.update(DIST_INIT_METHOD="verlext://", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(DIST_INIT_METHOD="verlext://", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(LOCAL_RANK="0", VERL_ENGINE_VENDOR="verl_ext")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     actor = _Actor(fused, model)
     while (request := pipe.recv()) is not None:
@@ -102,7 +102,7 @@ class _Actor:
         if trim:
             ctypes.CDLL(None).malloc_trim(0)
         reset_peak_memory()
-        self.tokens, start = 0, time.perf_counter()
+        self.tokens, start = 0, clock()
 
         sizes = {
             str(n): replace(
@@ -124,7 +124,7 @@ class _Actor:
         for column in Orders.for_rows(list(scoring.old_policy.values())).items():
             tu.assign_non_tensor_stack(batch, *column)
         self.worker.train_mini_batch(batch)
-        return {"seconds": time.perf_counter() - start, "memory": peak_memory(), "tokens": self.tokens}
+        return {"seconds": clock() - start, "memory": peak_memory(), "tokens": self.tokens}
 
     def _count(self, _layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         self.tokens += inputs[0].numel()

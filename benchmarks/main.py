@@ -3,12 +3,15 @@
 import argparse
 import json
 import os
+import time
 from importlib import import_module
 from pathlib import Path
 
 from verl_ext.launch.processes.native import keep_freed_memory, shorten_spinning, use_huge_pages
+from verl_ext.launch.variables import count_gpus
 
-PARTS = ("functions", "training_side", "shapes", "long_rows", "whole_step")
+PARTS = ("functions", "training_side", "stock_script", "shapes", "long_rows", "whole_step")
+CUDA_PARTS = ("shapes", "long_rows")
 
 
 def main() -> None:
@@ -16,14 +19,25 @@ def main() -> None:
     parser.add_argument(
         "--json", type=Path, help="write the speed-ups, and under `details` all else, to this file"
     )
-    parser.add_argument("--only", nargs="+", choices=(*PARTS, "data_files", "grader", "ranks"), default=PARTS)
-    parser.add_argument("--repeats", type=int, default=3, help="of each training-side measurement")
-    parser.add_argument("--rounds", type=int, default=1, help="of the three whole-step runs, taken in turn")
+    parser.add_argument("--only", nargs="+", choices=(*PARTS, "data_files", "grader", "ranks"))
+    parser.add_argument(
+        "--cuda", action="store_true", help=f"run {' and '.join(CUDA_PARTS)} on a GPU, at its sizes"
+    )
+    parser.add_argument(
+        "--against", help="the Python of an environment with another verl_ext, to time its step too"
+    )
+    parser.add_argument("--repeats", type=int, default=3, help="the most of each training-side measurement")
+    parser.add_argument("--rounds", type=int, default=1, help="of the whole-step runs, taken in turn")
     parser.add_argument("--steps", type=int, default=12, help="of each whole-step run")
     parser.add_argument(
         "--gsm8k", default="openai/gsm8k", help="a hub name, or a folder with train and test files"
     )
     options = parser.parse_args()
+    parts = options.only or (CUDA_PARTS if options.cuda else PARTS)
+    if options.cuda and (others := [part for part in parts if part not in CUDA_PARTS]):
+        parser.error(f"{others[0]} runs on a CPU alone. Leave out --cuda.")
+    if options.cuda and not count_gpus():
+        parser.error("--cuda needs a GPU, and nvidia-smi lists none.")
     if options.json:
         options.json.touch()
 
@@ -31,14 +45,17 @@ def main() -> None:
     shorten_spinning()
     keep_freed_memory()
     use_huge_pages()
-    os.environ.update(VERL_PLATFORM="cpu", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+    os.environ.update(VERL_PLATFORM="nvidia" if options.cuda else "cpu")
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
     os.environ.update(
         PYTHONWARNINGS="ignore", TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1"
     )
     speed_ups: dict[str, float] = {}
     details = {}
-    for part in options.only:
+    for part in parts:
+        start = time.perf_counter()
         found, details[part] = import_module(part).run(options)
+        print(f"\n{part} took {(time.perf_counter() - start) / 60:.1f} minutes.", flush=True)
         speed_ups |= found
         if options.json:
             options.json.write_text(json.dumps(speed_ups | {"details": details}, indent=1) + "\n")

@@ -1,7 +1,9 @@
 """What the parts share: the default job's settings, peak memory, and tables."""
 
+import os
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -9,24 +11,35 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import torch
+
+
+def on_cuda() -> bool:
+    return os.environ["VERL_PLATFORM"] == "nvidia"
+
 
 @cache
 def default_job() -> Any:
     from verl_ext.cpu.platform import fastest_dtype
+    from verl_ext.integration.config.attention import fall_back_to_sdpa, has_flash_attn
     from verl_ext.integration.config.compose import compose_config
     from verl_ext.launch.model import local_model
 
-    config = compose_config("gmpo", [], fastest_dtype())
+    config = compose_config("gmpo", ["hardware=gpu", "engine=vllm"] * on_cuda(), fastest_dtype())
+    if not has_flash_attn():
+        fall_back_to_sdpa(config)
     config.actor_rollout_ref.model.path = local_model(config)
     return config
 
 
 @contextmanager
 def small_model(**sizes: int) -> Iterator[str]:
-    """The folder of a Llama of two layers with random weights."""
+    """The folder of a Llama with random weights, and two layers unless `sizes` says otherwise."""
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-    config = LlamaConfig(num_hidden_layers=2, max_position_embeddings=8192, tie_word_embeddings=True, **sizes)
+    config = LlamaConfig(
+        max_position_embeddings=32768, tie_word_embeddings=True, **{"num_hidden_layers": 2} | sizes
+    )
     with tempfile.TemporaryDirectory() as folder:
         LlamaForCausalLM(config).save_pretrained(folder)
         AutoTokenizer.from_pretrained(default_job().actor_rollout_ref.model.path).save_pretrained(folder)
@@ -34,12 +47,24 @@ def small_model(**sizes: int) -> Iterator[str]:
 
 
 def reset_peak_memory() -> None:
-    Path("/proc/self/clear_refs").write_text("5")
+    if on_cuda():
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
 
 
-def peak_memory(pid: int | str = "self") -> float:
+def peak_memory() -> float:
     """In GB, since the last reset."""
-    return kilobytes(Path(f"/proc/{pid}/status"), "VmHWM") / 2**20
+    if on_cuda():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return kilobytes(Path("/proc/self/status"), "VmHWM") / 2**20
+
+
+def clock() -> float:
+    """Once the device has done all that it was given."""
+    if on_cuda():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def kilobytes(file: Path, field: str) -> int:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Measure verl_ext beside stock verl and TRL on this machine's CPU. `--help` lists the options.
+# Measure verl_ext beside stock verl and TRL on this machine. `--help` lists the options.
 set -euo pipefail
 
 # shellcheck source=examples/env.sh

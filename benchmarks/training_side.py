@@ -7,8 +7,9 @@ from statistics import median
 from typing import Any
 
 from contender import Setup, serve
-from measuring import print_table, spread
+from measuring import on_cuda, print_table, spread
 from verl_ext.configs.settings import Savings
+from verl_ext.integration.config.attention import has_flash_attn
 from workloads import NAMES, Group, recorded
 
 SAVINGS = frozenset(asdict(Savings()))
@@ -22,6 +23,8 @@ LEFT_OUT = (
 UPDATES = 2
 # verl's settings are tuned on about this many tokens of each workload.
 TUNING_TOKENS = 2000
+# A workload is not repeated once it has taken this long.
+ENOUGH_SECONDS = 100
 
 
 class Process:
@@ -42,7 +45,21 @@ class Process:
 
 def run(options: Namespace) -> tuple[dict[str, float], Any]:
     workloads = {name: recorded(name, options.gsm8k) for name in NAMES}
-    return against_stock("Training side", workloads, options.repeats)
+    speed_ups, results = against_stock("Training side", workloads, options.repeats)
+    options.stock_setup = Setup(**results["default"]["stock_settings"])
+    return speed_ups, results
+
+
+def stock_setup_for_the_default_job(options: Namespace) -> Setup:
+    if "stock_setup" in options:
+        return options.stock_setup
+    stock, groups = {fused: Process(fused) for fused in (False, True)}, recorded("default", options.gsm8k)
+    for fused, process in stock.items():
+        process.step([groups[0].first(2)], Setup(fused=fused), 1)
+    best = _best_stock_setup(groups, stock)
+    for process in stock.values():
+        process.close()
+    return best
 
 
 def against_stock(
@@ -77,6 +94,8 @@ def _measure(groups: list[Group], ours: Process, stock: dict[bool, Process], rep
     for repeat in range(repeats):
         result["stock"].append(stock[best.fused].step(groups, best, trim=repeat == 0))
         result["ours"].append(ours.step(groups, own, trim=repeat == 0))
+        if sum(run["seconds"] for side in ("stock", "ours") for run in result[side]) > ENOUGH_SECONDS:
+            break
     return result
 
 
@@ -94,9 +113,9 @@ def _best_stock_setup(groups: list[Group], stock: dict[bool, Process]) -> Setup:
         return min(seconds, key=seconds.__getitem__)
 
     budget = _budget(groups)
-    best = fastest(
-        *(Setup(None, fused, packed, budget) for fused in (False, True) for packed in (False, True))
-    )
+    # On a GPU verl packs rows with flash-attn's helpers.
+    packings = (False, True) if has_flash_attn() or not on_cuda() else (False,)
+    best = fastest(*(Setup(None, fused, packed, budget) for fused in (False, True) for packed in packings))
     return fastest(replace(best, token_budget=2 * budget))
 
 

@@ -1,4 +1,4 @@
-"""The default job from the command on: ours, ours with every saving off, and TRL's GRPOTrainer."""
+"""The default job from the command on: ours, TRL's GRPOTrainer, and on request another verl_ext's."""
 
 import os
 import subprocess
@@ -7,7 +7,6 @@ import tempfile
 import time
 from argparse import Namespace
 from contextlib import suppress
-from dataclasses import asdict
 from itertools import accumulate, count, pairwise, takewhile
 from pathlib import Path
 from statistics import median
@@ -16,18 +15,15 @@ from typing import Any
 import psutil
 
 from measuring import kilobytes, print_table, spread
-from verl_ext.configs.settings import Savings
 from verl_ext.runs.curves import ACCURACY, curve
 from verl_ext.runs.folder import RunFolder
 
 VALIDATE_EVERY = 3
 GAIN = 0.4
-OFF = [f"verl_ext.savings.{name}=false" for name in asdict(Savings())]
-OFF += ["verl_ext.fork_workers=false", "verl_ext.poll_seconds=null"]
 
 
 def run(options: Namespace) -> tuple[dict[str, float], Any]:
-    rounds = [_round(options.steps) for _ in range(options.rounds)]
+    rounds = [_round(options.steps, options.against) for _ in range(options.rounds)]
     results = {name: [one[name] for one in rounds] for name in rounds[0]}
     steps = {name: [seconds for run in runs for seconds in run["steps"]] for name, runs in results.items()}
 
@@ -39,15 +35,17 @@ def run(options: Namespace) -> tuple[dict[str, float], Any]:
     rows = [[name, spread(steps[name]), *(typical(name, *column) for column in columns)] for name in results]
     header = ["", "s per step", "s to gain 40 points", "last accuracy", "start-up, s", "peak GB"]
     print_table(f"Whole step, over {options.steps} steps: median (range)", header, rows)
-    return {"trl": median(steps["TRL"]) / median(steps["ours"])}, results
+    return {
+        name.lower(): median(steps[name]) / median(steps["ours"]) for name in steps if name != "ours"
+    }, results
 
 
-def _round(steps: int) -> dict[str, dict[str, Any]]:
-    """One run of each contender, in turn. TRL's validation of the untrained model serves all three."""
+def _round(steps: int, against: str | None) -> dict[str, dict[str, Any]]:
+    """One run of each contender, in turn. TRL's validation of the untrained model serves all."""
     ours = [sys.executable, "-m", "verl_ext", "train", "gmpo", f"trainer.total_training_steps={steps}"]
     ours += [f"trainer.test_freq={VALIDATE_EVERY}", "trainer.save_freq=-1", "trainer.val_before_train=false"]
     with tempfile.TemporaryDirectory() as scratch:
-        folders = {name: RunFolder(Path(scratch, name)) for name in ("TRL", "ours", "savings off")}
+        folders = {name: RunFolder(Path(scratch, name)) for name in ("TRL", "ours", "other")}
         trl = [
             sys.executable,
             Path(__file__).with_name("trl_run.py"),
@@ -56,10 +54,12 @@ def _round(steps: int) -> dict[str, dict[str, Any]]:
             VALIDATE_EVERY,
         ]
         results = {
-            "TRL": _watch(trl, folders["TRL"], PYTHONPATH=f"{os.environ['BENCHMARK_CACHE']}/trl"),
-            "ours": _watch(ours, folders["ours"]),
-            "savings off": _watch([*ours, *OFF], folders["savings off"]),
+            "TRL": watch(trl, folders["TRL"], PYTHONPATH=f"{os.environ['BENCHMARK_CACHE']}/trl"),
+            "ours": watch(ours, folders["ours"]),
         }
+        if against:
+            # It chooses its own pages.
+            results["other"] = watch([against, *ours[1:]], folders["other"], THP_MEM_ALLOC_ENABLE=None)
     untrained = results["TRL"]["accuracy"][0]
     for result in results.values():
         accuracy = {0: untrained} | result["accuracy"]
@@ -68,14 +68,19 @@ def _round(steps: int) -> dict[str, dict[str, Any]]:
     return results
 
 
-def _watch(command: list[Any], folder: RunFolder, **variables: str) -> dict[str, Any]:
+def watch(command: list[Any], folder: RunFolder, **variables: str | None) -> dict[str, Any]:
     """Memory is the proportional set size of all the run's processes, so shared pages count once."""
     folder.path.mkdir()
     environment = os.environ | {"RUN_DIR": str(folder.path), "DEVICE": "cpu", **variables}
+    environment = {name: value for name, value in environment.items() if value is not None}
     start, first_step, memory = time.perf_counter(), None, 0
     with tempfile.TemporaryFile("w+") as output:
         process = psutil.Popen(
-            list(map(str, command)), env=environment, stdout=output, stderr=subprocess.STDOUT
+            list(map(str, command)),
+            env=environment,
+            cwd=folder.path.parent,
+            stdout=output,
+            stderr=subprocess.STDOUT,
         )
         for tick in takewhile(lambda _: process.poll() is None, count()):
             time.sleep(0.25)

@@ -48,9 +48,9 @@ CASES = {
 }
 
 
-def build(family):
+def build(family, **settings):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **(PACKED | PLAIN)[family])
+    config = AutoConfig.for_model(family, **(PACKED | PLAIN)[family], **settings)
     return (AutoModelForImageTextToText if config.sub_configs else AutoModelForCausalLM).from_config(config)
 
 
@@ -61,10 +61,14 @@ def outcomes(tiny, tmp_path_factory):
         build(family).save_pretrained(shutil.copytree(tiny.model, home / family))
         models[family] = home / family, {"enable_gradient_checkpointing": True}
     models["lora"] = home / "llama", {"lora_rank": 4}
+    # Last, because verl's fused kernels change the class. They need a tied head.
+    build("llama", tie_word_embeddings=True).save_pretrained(shutil.copytree(tiny.model, home / "tied"))
+    fused = {"use_fused_kernels": True, "fused_kernel_options": {"impl_backend": "torch"}}
+    models["fused"] = home / "tied", fused
     return on_ranks(1, home, run_on_models, models, CASES)
 
 
-@pytest.mark.parametrize("family", [*PACKED, "lora", *PLAIN])
+@pytest.mark.parametrize("family", [*PACKED, "lora", "fused", *PLAIN])
 def test_the_gradient_and_the_logs_stay_and_only_a_model_that_passes_the_check_is_packed(outcomes, family):
     on, off = outcomes[family]["on"], outcomes[family]["off"]
     assert_same_gradient(on.gradient, off.gradient)

@@ -49,7 +49,7 @@ def off(values=(), groups=(), **model):
         (f"{ACTOR}.use_kl_loss", True, (ZERO,), "KL term"),
         (f"{ACTOR}.fsdp_config.ulysses_sequence_parallel_size", 2, ALL[1:], "sequence parallelism"),
         ("actor_rollout_ref.ref.ulysses_sequence_parallel_size", 2, ALL[1:], "sequence parallelism"),
-        (f"{MODEL}.use_fused_kernels", True, (SHARED, LOGITS), "use_fused_kernels"),
+        (f"{MODEL}.use_fused_kernels", True, (), ""),
         (f"{ACTOR}.calculate_sum_pi_squared", True, (OLD, SHARED, LOGITS), "calculate_sum_pi_squared"),
         (f"{ACTOR}.fsdp_config.pad_to_length", True, (SHARED, LOGITS), "pad_to_length"),
         (f"{MODEL}.target_modules", ["q_proj", "lm_head"], (SHARED, LOGITS), "adapter"),

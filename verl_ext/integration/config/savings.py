@@ -74,7 +74,6 @@ def _obstacles(
 
     adapted = weights.lora_adapter_path or "lm_head" in str(weights.target_modules)
     yield _SHARED, not asked.response_logits, "in training it builds on response_logits"
-    yield _PACKING, weights.use_fused_kernels, "use_fused_kernels replaces the model's forward pass"
     yield _PACKING, actor.calculate_sum_pi_squared, "calculate_sum_pi_squared needs the full logits"
     yield _PACKING, OmegaConf.select(actor, "fsdp_config.pad_to_length"), "pad_to_length asks for padding"
     yield _PACKING, adapted, "an adapter may sit on the head"

@@ -29,7 +29,7 @@ from verl_ext.integration.engine.batches import (
 )
 from verl_ext.integration.engine.old_policy import train_and_store
 from verl_ext.integration.engine.one_rank import without_gathering
-from verl_ext.integration.engine.packed_model import PackedModel
+from verl_ext.integration.engine.packed_model import PackedModel, remember_forward
 from verl_ext.integration.engine.packing_check import find_fault
 from verl_ext.integration.engine.skips import Loss, Skips
 from verl_ext.integration.engine.twin import Blueprint
@@ -51,6 +51,8 @@ class Engine(FSDPEngineWithLMHead):
     def _build_module(self) -> nn.Module:
         # verl leaves a LoRA adapter's first weights to chance, so no two runs would start alike.
         torch.manual_seed(self.engine_config.seed)
+        if self.model_config.use_fused_kernels:
+            remember_forward(self.model_config.hf_config)
         module = super()._build_module()
         self._model, self._blueprint = PackedModel(module), Blueprint(module)
         self._skips = Skips(dist.get_rank(), lambda rows: self.model_config.tokenizer.batch_decode(rows))

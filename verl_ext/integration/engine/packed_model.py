@@ -1,12 +1,12 @@
 """Run a `transformers` model on a packed row."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AttentionInterface
 
 from verl_ext.common.swapping import swap
 from verl_ext.packing.layout import Packing
@@ -14,6 +14,17 @@ from verl_ext.packing.projection import token_log_probs
 from verl_ext.packing.recurrence import convolve, recur
 
 _ATTENTION = "verl_ext_packed"
+_OWN_FORWARD: dict[type, Callable[..., Any]] = {}
+
+
+def remember_forward(config: Any) -> None:
+    """Before verl's fused kernels replace it in the model's class, with one that never calls the head."""
+    if kind := MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None):
+        _OWN_FORWARD.setdefault(kind, kind.forward)
+
+
+def own_forward(model: Any) -> Callable[..., Any]:
+    return partial(_OWN_FORWARD[type(model)], model) if type(model) in _OWN_FORWARD else model.forward
 
 
 def _attention(
@@ -33,6 +44,7 @@ class PackedModel:
 
     def __init__(self, model: Any) -> None:
         self._config, self._head = model.config.get_text_config(), model.get_output_embeddings()
+        self._model, self._forward = model, own_forward(model)
         self._recurrent = [layer for layer in model.modules() if hasattr(layer, "chunk_gated_delta_rule")]
 
     @property
@@ -56,6 +68,7 @@ class PackedModel:
 
         inputs: dict[str, Any] = {"input_ids": packing.input_ids, "position_ids": packing.position_ids}
         with ExitStack() as undo:
+            swap(undo, self._model, "forward", self._forward)
             # In the head's own forward pass, because only there has FSDP gathered its weight.
             swap(undo, self._head, "forward", head)
             if share or not self.reads_positions:

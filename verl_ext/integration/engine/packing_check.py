@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from verl_ext.common.wording import one_line
-from verl_ext.integration.engine.packed_model import PackedModel
+from verl_ext.integration.engine.packed_model import PackedModel, own_forward
 from verl_ext.integration.engine.twin import Blueprint
 from verl_ext.packing.layout import Packing
 
@@ -37,7 +37,9 @@ def _twin_agrees(twin: Any, device: int | str) -> bool:
     prompts, responses = ([torch.tensor(row) for row in side] for side in zip(*_ROWS, strict=True))
     plain = []
     for prompt, response in zip(prompts, responses, strict=True):
-        logits = twin(input_ids=torch.cat([prompt, response])[None].to(device), use_cache=False).logits
+        logits = own_forward(twin)(
+            input_ids=torch.cat([prompt, response])[None].to(device), use_cache=False
+        ).logits
         plain.append(-F.cross_entropy(logits[0, len(prompt) - 1 : -1], response.to(device), reduction="none"))
     with PackedModel(twin).running(Packing(prompts, responses, True, device), True, 1.0, False) as inputs:
         packed = twin(**inputs, use_cache=False).logits[0]
