@@ -55,12 +55,10 @@ def test_a_launcher_leaves_rows_out_under_grpo_vanilla_and_rollout_correction(ti
     """One step, because which weights an asynchronous run samples from later depends on its timing."""
     settings = (*DESCENT, "algorithm.adv_estimator=grpo", f"{LOSS}=vanilla", f"{CORRECTION}.rollout_is=token")
     settings += (TRUNCATED, "actor_rollout_ref.rollout.n=4", "trainer.v1.separate_async.num_warmup_batches=0")
-    run, plain = (
-        tiny.launch(
-            "gmpo", tmp_path / use, *settings, f"+verl_ext.use_savings={use}", steps=1, MODE=mode
-        ).ok()
-        for use in ("true", "false")
-    )
+    run = tiny.launch("gmpo", tmp_path / "on", *settings, steps=1, MODE=mode).ok()
+    plain = tiny.launch(
+        "gmpo", tmp_path / "off", *settings, "+verl_ext.use_savings=false", steps=1, MODE=mode
+    ).ok()
     assert run.series("savings/old_policy_frac")[0] >= 0.5
     assert run.series("savings/zero_advantage_frac")[0] > 0
     assert plain.series("savings/token_frac") == [1]

@@ -63,7 +63,7 @@ class Settings:
     use_savings: bool | None = None
     """`true` gives your own verl script the savings. The launchers have them unless it is `false`."""
     log_every_row: bool | None = None
-    """Pass untrained rows forward too, so that all metrics cover them. On by default in your own script."""
+    """Pass untrained rows forward too, so that all metrics cover them. Unless set, as `use_savings`."""
     reward: RewardLimits = RewardLimits()
     savings: Savings = Savings()
 

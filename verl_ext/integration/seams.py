@@ -27,6 +27,7 @@ _TRAINER = {
 }
 _ENGINE = {
     "_build_module": "",
+    "_gradient_sync_context": "is_last_micro_batch",
     "train_batch": "data loss_function",
     "forward_backward_batch": "data loss_function forward_only",
     "prepare_model_inputs": "micro_batch",

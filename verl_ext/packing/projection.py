@@ -49,13 +49,15 @@ class _Projection(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, labels, entropies = ctx.saved_tensors
         by_log_prob, by_entropy = (upstream / ctx.temperature)[..., None]
+        # It may have been asked for only to be logged. On a GPU, looking would stall the queue.
+        through_entropy = ctx.entropy and (not upstream.is_cpu or bool(by_entropy.any()))
         by_hidden = torch.empty_like(hidden)
         by_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] else None
         for chunk in _chunks(labels):
             log_probs = _log_softmax(hidden[chunk], weight, ctx.temperature)
             # dℓ/dz = onehot − p, and dH/dz = −p·(log p + H)
             factor = -by_log_prob[chunk]
-            if ctx.entropy:
+            if through_entropy:
                 factor = factor - by_entropy[chunk] * (log_probs + entropies[chunk, None])
             by_logits = log_probs.exp_().mul_(factor)
             by_logits = by_logits.scatter_add_(-1, labels[chunk, None], by_log_prob[chunk]).to(weight.dtype)

@@ -67,7 +67,7 @@ def _obstacles(
     dynamic = OmegaConf.select(actor, "megatron.dynamic_context_parallel")
     yield _PACKING, megatron, "Megatron's engine runs its own attention and head"
     yield _ZERO, megatron and experts, "Megatron's routers may learn from every row"
-    yield _ZERO, megatron and dynamic, "dynamic context parallelism deals the rows itself"
+    yield _OLD + _ZERO, megatron and dynamic, "dynamic context parallelism deals the rows itself"
     yield _ZERO, megatron and logs_every_row(config), "under Megatron, only a trained row can be logged"
     yield engine, model.get("output_router_logits"), "the router's loss needs every token"
     yield engine, sequence_parallel_size(config) > 1, "sequence parallelism splits the tokens itself"
