@@ -21,12 +21,20 @@ SCRIPTS = {
         f"{ACTOR}.ppo_micro_batch_size_per_gpu=2",
     ),
     "rloo and a user's objective": (1, 4, "algorithm.adv_estimator=rloo", *SOFT_CLIP),
-    "LoRA and a KL term": (1, 3, f"{MODEL}.lora_rank=8", f"{MODEL}.lora.merge=true", KL),
+    "LoRA and a KL term": (
+        1,
+        3,
+        f"{MODEL}.lora_rank=8",
+        f"{MODEL}.lora.merge=true",
+        KL,
+        "trainer.save_freq=1",
+        "trainer.max_actor_ckpt_to_keep=9",
+    ),
     "rejection": (
         1,
         3,
         f"{CORRECTION}.rollout_rs=token_k1",
-        f"{CORRECTION}.rollout_rs_threshold=0.5_2",
+        f"{CORRECTION}.rollout_rs_threshold='0.5_2'",
         TRUNCATED,
     ),
     "a KL penalty in whitened rewards": (

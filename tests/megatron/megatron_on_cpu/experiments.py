@@ -15,7 +15,7 @@ OURS = {
     "reinforce": {"loss_mode": "reinforce", "actor": {"policy_loss": {"weight_hook": "sampler"}}},
     "geo_mean with entropy and KL": {"loss_mode": "geo_mean", "actor": GMPO | ALL_TERMS},
     "geo_mean without an old-policy pass": {"loss_mode": "geo_mean", "actor": GMPO, "old_policy": "current"},
-    "vanilla": {"loss_mode": "vanilla", "advantages": SILENT_RANK, "old_policy": "computed"},
+    "vanilla": {"loss_mode": "vanilla", "advantages": SILENT_RANK, "old_policy": "current"},
     "vanilla with the savings": {
         "loss_mode": "vanilla",
         "advantages": SILENT_RANK,

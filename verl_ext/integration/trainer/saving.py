@@ -137,11 +137,15 @@ class SavingTrainer(PPOTrainer):
     def _deal(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         if not self.by_prompt and (self._windows.ranks_matter or not self._updates):
             return batch
-        batch = batch.select_keys(self._windows.deal(self._rows, self._ranks))
-        share, lengths = len(batch) // self._ranks, [tag["seq_len"] for tag in batch.tags]
-        hands = [list(range(start, start + share)) for start in range(0, len(batch), share)]
-        metrics |= log_seqlen_unbalance(lengths, hands, "global_seqlen")
-        return batch
+        dealt, share = self._windows.deal(self._rows, self._ranks), len(batch) // self._ranks
+        places = {key: place for place, key in enumerate(self._rows)}
+        hands = [
+            [places[key] for key in dealt[start : start + share]] for start in range(0, len(dealt), share)
+        ]
+        loads = log_seqlen_unbalance([row.length for row in self._rows.values()], hands, "global_seqlen")
+        # The others are of the rows as they came, which verl has logged.
+        metrics |= {name: value for name, value in loads.items() if self.by_prompt or "balanced" in name}
+        return batch.select_keys(dealt)
 
 
 def old_policy_metrics(rows: DataProto, config: DictConfig) -> Logged:
