@@ -34,7 +34,7 @@ SCRIPTS = {
         1,
         3,
         f"{CORRECTION}.rollout_rs=token_k1",
-        f"{CORRECTION}.rollout_rs_threshold='0.5_2'",
+        f"{CORRECTION}.rollout_rs_threshold='0.37_2.7'",
         TRUNCATED,
     ),
     "a KL penalty in whitened rewards": (
