@@ -54,7 +54,8 @@ def test_a_run_with_a_users_objective_goes_on_to_the_result_of_an_unbroken_one(h
     assert_logs_every_metric_of(run, unbroken)
     # The samples come from another processor, which rounds in its own way.
     for ours, theirs in zip(run.records[len(stored) :], unbroken.records[len(stored) :], strict=True):
-        expected = numbers(theirs)
+        # With a user's objective too, the first of the two updates needs no old-policy pass.
+        expected = numbers(theirs) | {"savings/old_policy_frac": 0.5}
         assert {name: ours["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     moved = (final_weights(unbroken) - before).norm()
     assert moved > 0.1
