@@ -66,3 +66,11 @@ def test_lora_trains_and_exports_with_its_adapter_folded_in(tiny, tmp_path):
     # verl sends merged weights in bfloat16.
     assert_sampler_follows_actor(run, tolerance=0.02)
     assert_export_scores_the_same(run, tiny, tmp_path / "model")
+
+
+def test_one_update_of_sgd_moves_the_weights_by_the_rate_times_the_gradients_norm(tiny, tmp_path):
+    optim = [f"{ACTOR}.optim.{key}" for key in ("optimizer=SGD", "lr=0.5", "weight_decay=0", "clip_grad=1e6")]
+    run = tiny.launch("gmpo", tmp_path / "run", *optim, f"{ACTOR}.ppo_mini_batch_size=8", steps=1).ok()
+    (norm,) = run.series("actor/grad_norm")
+    assert norm > 0
+    assert float((final_weights(run) - initial_weights(tiny)).norm()) == pytest.approx(0.5 * norm, rel=1e-3)

@@ -102,6 +102,14 @@ def complete_actor(config: DictConfig, named: Collection[str]) -> None:
         config.critic.loss_agg_mode = known_to_verl(config.critic.loss_agg_mode)
 
 
+def unfuse_other_optimizers(optim: DictConfig, named: Collection[str]) -> None:
+    """The CPU's default is for torch's Adam. Others have no fused step, or none for sharded weights."""
+    is_adam = optim.get("optimizer_impl") == "torch.optim" and optim.optimizer in ("Adam", "AdamW")
+    options = f"{ACTOR}.optim.override_optimizer_config"
+    if not is_adam and optim.override_optimizer_config and not {options, f"{options}.fused"} & set(named):
+        optim.override_optimizer_config.pop("fused", None)
+
+
 def complete_estimator(config: DictConfig, named: Collection[str]) -> None:
     """What verl's estimators need, and a critic that is built as the actor is."""
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model

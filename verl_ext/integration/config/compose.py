@@ -23,6 +23,7 @@ from verl_ext.integration.config.complete import (
     derive_sizes,
     drop_unset_parts,
     select_loss,
+    unfuse_other_optimizers,
 )
 from verl_ext.integration.config.facts import ACTOR
 
@@ -44,6 +45,7 @@ def compose_config(algorithm: str, overrides: Sequence[str], cpu_dtype: str) -> 
             drop_unset_parts(config)
             select_loss(config, named, recipe.get(f"{ACTOR}.policy_loss.loss_mode"))
             complete_actor(config, named)
+            unfuse_other_optimizers(config.actor_rollout_ref.actor.optim, named)
             complete_estimator(config, named)
         OmegaConf.resolve(config)
     except OmegaConfBaseException as error:
