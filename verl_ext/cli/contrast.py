@@ -1,10 +1,9 @@
-import gc
 import os
 from pathlib import Path
 
 from typer import Argument, Option
 
-from verl_ext.launch.processes.native import shorten_spinning, use_one_arena
+from verl_ext.cli.startup import end_imports, load_verl, starting
 
 
 def contrast(
@@ -20,24 +19,16 @@ def contrast(
 
     Reads the variables of `verl-ext train`, but for RUN_DIR.
     """
-    gc.disable()
-    use_one_arena()
-    shorten_spinning()
-    from verl_ext.contrasts.request import read_request
-    from verl_ext.launch.display.terminal import captured_chatter, interruptible
-    from verl_ext.launch.processes.environment import prepare_environment
-    from verl_ext.launch.variables import count_gpus, read_launch
+    with starting("The same command begins again.") as chatter:
+        from verl_ext.contrasts.request import read_request
+        from verl_ext.launch.variables import count_gpus, read_launch
 
-    request = read_request(words, out, os.environ)
-    with interruptible("The same command begins again."), captured_chatter() as chatter:
+        request = read_request(words, out, os.environ)
         # Where it runs does not depend on the algorithm.
-        prepare_environment(launch := read_launch("grpo", request.shared, request.variables, count_gpus()))
-        from verl_ext.integration.seams import check_version
-
-        for warning in check_version():
+        launch = read_launch("grpo", request.shared, request.variables, count_gpus())
+        for warning in load_verl(launch):
             chatter.console.print(f"warning: {warning}")
         from verl_ext.contrasts import job
 
-        gc.freeze()
-        gc.enable()
+        end_imports()
         job.contrast(request, launch, chatter, dry_run)

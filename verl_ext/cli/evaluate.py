@@ -1,10 +1,9 @@
-import gc
 import os
 from pathlib import Path
 
 from typer import Argument, Option
 
-from verl_ext.launch.processes.native import shorten_spinning, use_one_arena
+from verl_ext.cli.startup import end_imports, load_verl, starting
 
 
 def evaluate(
@@ -24,25 +23,16 @@ def evaluate(
 
     Reads DEVICE, INFER_BACKEND, NNODES, NGPUS_PER_NODE, ROLLOUT_TP, PROMPT_TEMPLATE and REWARD.
     """
-    gc.disable()
-    use_one_arena()
-    shorten_spinning()
-    from verl_ext.launch.display.terminal import captured_chatter, interruptible
-    from verl_ext.launch.evaluating.request import read_request
-    from verl_ext.launch.evaluating.subject import read_subject
-    from verl_ext.launch.processes.environment import prepare_environment
-    from verl_ext.launch.variables import count_gpus
+    with starting("The same command goes on from here.") as chatter:
+        from verl_ext.launch.evaluating.request import read_request
+        from verl_ext.launch.evaluating.subject import read_subject
+        from verl_ext.launch.variables import count_gpus
 
-    with interruptible("The same command goes on from here."), captured_chatter() as chatter:
         variables = {**os.environ, **({"PROMPT_TEMPLATE": prompt_template} if prompt_template else {})}
         request = read_request(read_subject(model, step), words or [], samples, out, variables, count_gpus())
-        prepare_environment(request.launch)
-        from verl_ext.integration.seams import check_version
-
-        for warning in check_version():
+        for warning in load_verl(request.launch):
             chatter.console.print(f"warning: {warning}")
         from verl_ext.launch.evaluating import job
 
-        gc.freeze()
-        gc.enable()
+        end_imports()
         job.evaluate(request, chatter, dry_run)

@@ -1,10 +1,9 @@
-import gc
 import os
 from dataclasses import replace
 
 from typer import Argument, Option
 
-from verl_ext.launch.processes.native import shorten_spinning, use_one_arena
+from verl_ext.cli.startup import end_imports, load_verl, starting
 
 
 def train(
@@ -20,24 +19,13 @@ def train(
     Reads MODEL_PATH, RUN_DIR, DEVICE, TRAIN_BACKEND, INFER_BACKEND, MODE, MAX_LAG, NNODES, NGPUS_PER_NODE,
     ROLLOUT_TP, TRAIN_TP, TRAIN_PP, TRAIN_EP, TRAIN_FILE, VAL_FILE, PROMPT_TEMPLATE and REWARD.
     """
-    # A third of the time of verl's import goes into collections that find nothing.
-    gc.disable()
-    use_one_arena()
-    shorten_spinning()
-    from verl_ext.launch.display.terminal import captured_chatter, interruptible
-    from verl_ext.launch.processes.environment import prepare_environment
-    from verl_ext.launch.variables import count_gpus, read_launch
+    with starting("The same command goes on from the last checkpoint.") as chatter:
+        from verl_ext.launch.variables import count_gpus, read_launch
 
-    with interruptible("The same command goes on from the last checkpoint."), captured_chatter() as chatter:
         variables = {**os.environ, **({"PROMPT_TEMPLATE": prompt_template} if prompt_template else {})}
         launch = read_launch(algorithm, overrides or [], variables, count_gpus())
-        prepare_environment(launch)
-        from verl_ext.integration.seams import check_version
-
-        launch = replace(launch, warnings=[*check_version(), *launch.warnings])
+        launch = replace(launch, warnings=[*load_verl(launch), *launch.warnings])
         from verl_ext.launch.train import show_dry_run, train
 
-        # Or the collector walks all that was imported again and again, and for a second at the exit.
-        gc.freeze()
-        gc.enable()
+        end_imports()
         (show_dry_run if dry_run else train)(launch, chatter)
