@@ -1,26 +1,20 @@
 """The cause that a failing run's numbers show, and a setting to try. docs/inspect.md has the rules."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
 from statistics import fmean
-from typing import Any
 
-from verl_ext.runs.curves import ENTROPY, GENERATION_KL, REWARD, curve, first_curve
+from verl_ext.runs.curves import GENERATION_KL, curve, first_curve
 from verl_ext.runs.log import Metrics
-
-Curve = dict[int, float]
-Settings = Mapping[str, Any]
+from verl_ext.runs.vitals import ACTOR, HIGH, LASTING, PROGRESS, ROLLOUT, Settings, Vitals, mean_over, spells
 
 COLLAPSES = ("entropy collapse", "entropy explosion", "reward collapse")
 # It tells of a comparison, and is no fault of the run.
 IDLE_CLIP = "a clip that never fired"
 
-# A state counts once it has lasted this many steps. One that training may cure gets longer.
-_LASTING, _PATIENCE = 3, 6
 _ENTROPY_LEFT, _ENTROPY_RISE = 0.1, 2.5
 # Shares of the reward's range.
-_LOW, _HIGH, _SOLVED, _PROGRESS, _LEARNED = 0.2, 0.8, 0.95, 0.1, 0.6
+_LOW, _LEARNED, _SOLVED = 0.2, 0.6, 0.95
 # Of the groups. Half of them without a signal is usual on real data.
 _MOST_SILENT = 0.75
 _RATIO = 20
@@ -28,7 +22,6 @@ _PROBABILITY_ERROR = 2
 _SAMPLER_KL = 0.1
 # Of any other loss, a share of 0 may only mean that it has no clip, or does not report it.
 _CLIPPED_LOSSES = ("cispo", "dual_clip", "geo_mean", "gspo", "luspo", "ppo_clip", "vanilla")
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 
 
 @dataclass(frozen=True)
@@ -43,88 +36,21 @@ class Finding:
 
 def findings(metrics: Metrics, settings: Settings, ended: bool = True) -> list[Finding]:
     """`settings` is the flat config, and may be empty."""
-    run = _Run(metrics, settings, ended)
+    run = Vitals(metrics, settings, ended)
     faults = [*_entropy(run), *_reward(run)]
     # A policy that has broken explains its wasted rollouts.
     until = min((fault.step for fault in faults), default=None)
     wasted = [*_without_signal(run), *_truncated(run)]
     kinds = {fault.kind for fault in faults}
     wasted = [
-        one for one in wasted if one.kind not in kinds and (until is None or one.step < until - _LASTING)
+        one for one in wasted if one.kind not in kinds and (until is None or one.step < until - LASTING)
     ]
     found = [*faults, *wasted]
     found += [*_solved(run), *_outliers(run), *_masked(run), *(_idle_clips(run) if ended else ())]
     return sorted(found, key=lambda finding: finding.step)
 
 
-def entropy_curve(metrics: Metrics, settings: Settings) -> Curve:
-    """Of a token. verl aggregates the exact one as it does the loss, so that a sum follows the length."""
-    summed = "sum" in str(settings.get(f"{_ACTOR}.loss_agg_mode"))
-    return first_curve(metrics, ENTROPY if summed else reversed(ENTROPY))
-
-
-class _Run:
-    def __init__(self, metrics: Metrics, settings: Settings, ended: bool) -> None:
-        self.metrics, self.settings = metrics, settings
-        self.rewards, self.entropy = curve(metrics, REWARD), entropy_curve(metrics, settings)
-        self.floor = min([0, *self.rewards.values(), *curve(metrics, "critic/score/min").values()])
-        best = max([self.floor, *self.rewards.values(), *curve(metrics, "critic/score/max").values()])
-        self.span = best - self.floor
-        # A model that earns only a small part of a reward has not shown where that ends.
-        scale = (best if best >= 0.5 else 1) - self.floor
-        # With penalties or a reward for the format, only the accuracy tells what is solved.
-        self.levels = curve(metrics, "reward/acc/mean") or {
-            step: (reward - self.floor) / scale for step, reward in self.rewards.items()
-        }
-        self.patience = (
-            max(_LASTING, min(_PATIENCE, sum(step > 0 for step in metrics))) if ended else _PATIENCE
-        )
-        # verl's own log tells only when no group at all has a signal.
-        self.silent = first_curve(metrics, ("reward/no_signal_frac", "savings/zero_advantage_frac")) or {
-            step: float(top == 0) for step, top in curve(metrics, "critic/advantages/max").items()
-        }
-
-    def level(self, steps: list[int]) -> float | None:
-        """The reward in those steps, as a share of its range."""
-        return _mean(self.levels, steps)
-
-    def gain(self, steps: list[int]) -> float:
-        """In that share, since the first two steps."""
-        return (self.level(steps) or 0) - (self.level(list(islice(self.levels, 2))) or 0)
-
-    def stuck(self, values: Curve, holds: Callable[[float], bool]) -> list[int] | None:
-        """The first steps in which a state lasts, and the reward is neither high nor on its way up."""
-        for steps in _lasting(values, holds, self.patience):
-            early, late = self.level(steps[:2]) or 0, self.level(steps[-2:]) or 0
-            if late - early < _PROGRESS and late < _HIGH:
-                return steps
-        return None
-
-    def scaled(self, key: str, factor: float) -> str:
-        """Advice on a setting, with a value where the run's own is known."""
-        if not isinstance(value := self.settings.get(key), int | float):
-            return f"Try a {'higher' if factor > 1 else 'lower'} {key}."
-        return f"Try {key}={value * factor:.6g}."
-
-    def narrowing(self) -> list[tuple[str, Any, int]]:
-        """The sampler's settings that keep it from tokens, each with its value and the neutral one."""
-        top_k, top_p = (self.settings.get(f"{_ROLLOUT}.{key}") for key in ("top_k", "top_p"))
-        return [("top_k", top_k, -1)] * ((top_k or 0) > 0) + [("top_p", top_p, 1)] * ((top_p or 1) < 1)
-
-
-def _lasting(values: Curve, holds: Callable[[float], bool], length: int = _LASTING) -> Iterator[list[int]]:
-    steps, held = list(values), 0
-    for end, value in enumerate(values.values(), start=1):
-        if (held := held + 1 if holds(value) else 0) >= length:
-            yield steps[end - length : end]
-
-
-def _mean(values: Curve, steps: list[int]) -> float | None:
-    known = [values[step] for step in steps if step in values]
-    return fmean(known) if known else None
-
-
-def _entropy(run: _Run) -> Iterator[Finding]:
+def _entropy(run: Vitals) -> Iterator[Finding]:
     start = next(iter(run.entropy.values()), 0)
     checks = (
         (COLLAPSES[0], lambda x: x < _ENTROPY_LEFT * start, "fell", "has stopped exploring"),
@@ -134,19 +60,19 @@ def _entropy(run: _Run) -> Iterator[Finding]:
         # A model that has learned its task is rightly sure of its answers.
         lasting = (
             steps
-            for steps in _lasting(run.entropy, holds)
-            if (run.level(steps) or 0) < _HIGH and run.gain(steps) < _LEARNED
+            for steps in spells(run.entropy, holds)
+            if (run.level(steps) or 0) < HIGH and run.gain(steps) < _LEARNED
         )
         if steps := next(lasting, None):
-            reward = _mean(run.rewards, steps)
+            reward = mean_over(run.rewards, steps)
             at = "" if reward is None else f" at a reward of only {reward:.2f}"
-            change = f"it {moved} from {start:.3g} to {_mean(run.entropy, steps):.3g}{at}"
+            change = f"it {moved} from {start:.3g} to {mean_over(run.entropy, steps):.3g}{at}"
             yield Finding(kind, steps[0], f"{change}, so the policy {meaning}. {_slower(run)}")
 
 
-def _reward(run: _Run) -> Iterator[Finding]:
+def _reward(run: Vitals) -> Iterator[Finding]:
     peak = run.floor
-    for steps in _lasting(run.rewards, lambda _: True):
+    for steps in spells(run.rewards, lambda _: True):
         window = [run.rewards[step] for step in steps]
         # Half of the best is gone, and too much of the reward's range to be a small batch's noise.
         if max(window) < (peak + run.floor) / 2 and peak - fmean(window) > run.span / 5:
@@ -158,29 +84,26 @@ def _reward(run: _Run) -> Iterator[Finding]:
         peak = max(peak, fmean(window))
 
 
-def _slower(run: _Run) -> str:
-    return run.scaled(f"{_ACTOR}.optim.lr", 0.1)
+def _slower(run: Vitals) -> str:
+    return run.scaled(f"{ACTOR}.optim.lr", 0.1)
 
 
-def _solved(run: _Run) -> Iterator[Finding]:
-    lasting = _lasting(run.silent, lambda share: share >= _SOLVED)
+def _solved(run: Vitals) -> Iterator[Finding]:
+    lasting = spells(run.silent, lambda share: share >= _SOLVED)
     if steps := next((steps for steps in lasting if (run.level(steps) or 0) >= _SOLVED), None):
-        yield Finding(
-            "task solved",
-            steps[0],
-            f"the reward is {_mean(run.rewards, steps):.2f}, and {_mean(run.silent, steps):.0%} of the "
-            "groups have nothing left to teach. Try harder problems in TRAIN_FILE.",
-        )
+        reward, silent = mean_over(run.rewards, steps), mean_over(run.silent, steps)
+        detail = f"the reward is {reward:.2f}, and {silent:.0%} of the groups have nothing left to teach."
+        yield Finding("task solved", steps[0], f"{detail} Try harder problems in TRAIN_FILE.")
 
 
-def _without_signal(run: _Run) -> Iterator[Finding]:
+def _without_signal(run: Vitals) -> Iterator[Finding]:
     if not (steps := run.stuck(run.silent, lambda share: share >= _MOST_SILENT)):
         return
-    equal = f"{_mean(run.silent, steps):.0%} of the groups had equal rewards"
-    entropy, level = _mean(run.entropy, steps), run.level(steps)
+    equal = f"{mean_over(run.silent, steps):.0%} of the groups had equal rewards"
+    entropy, level = mean_over(run.entropy, steps), run.level(steps)
     # The sampler's own entropy, from its log-probabilities. The actor's is over the whole vocabulary.
-    drawn = _mean(curve(run.metrics, "rollout_corr/rollout_log_ppl"), steps)
-    temperature = run.settings.get(f"{_ROLLOUT}.temperature", 1)
+    drawn = mean_over(curve(run.metrics, "rollout_corr/rollout_log_ppl"), steps)
+    temperature = run.settings.get(f"{ROLLOUT}.temperature", 1)
     narrowing, start = run.narrowing(), next(iter(run.entropy.values()), 0)
     if drawn is None or entropy is None:
         narrowing = [one for one in narrowing if one[1] < (3 if one[0] == "top_k" else 0.5)]
@@ -194,21 +117,21 @@ def _without_signal(run: _Run) -> Iterator[Finding]:
         detail = f"{equal}, as {key}={value} leaves it little choice."
         if drawn is not None and entropy is not None:
             detail += f" Its entropy is {abs(drawn):.2g}, and the policy's {entropy:.2g}."
-        detail += f" Try {_ROLLOUT}.{key}={neutral}."
+        detail += f" Try {ROLLOUT}.{key}={neutral}."
         yield Finding("the sampler truncates", steps[0], detail)
     elif temperature < 0.5:
-        detail = f"{equal} at a temperature of {temperature:g}. Try {_ROLLOUT}.temperature=1."
+        detail = f"{equal} at a temperature of {temperature:g}. Try {ROLLOUT}.temperature=1."
         yield Finding("the sampler is too cold", steps[0], detail)
     elif level is not None and level < _LOW:
-        reward = f"{equal}, and the reward stays at {_mean(run.rewards, steps):.2f}"
+        reward = f"{equal}, and the reward stays at {mean_over(run.rewards, steps):.2f}"
         reward += "" if entropy is None else f" with an entropy of {entropy:.2g}"
         yield Finding("task too hard", steps[0], f"{reward}. Try easier problems in TRAIN_FILE.")
     else:
-        detail = f"{equal}, and taught nothing. {run.scaled(f'{_ROLLOUT}.n', 2)}"
+        detail = f"{equal}, and taught nothing. {run.scaled(f'{ROLLOUT}.n', 2)}"
         yield Finding("most groups without signal", steps[0], detail)
 
 
-def _truncated(run: _Run) -> Iterator[Finding]:
+def _truncated(run: Vitals) -> Iterator[Finding]:
     key = "data.max_response_length"
     if not (truncated := curve(run.metrics, "response_length/truncated_frac")):
         longest = curve(run.metrics, "response_length/max")
@@ -216,18 +139,18 @@ def _truncated(run: _Run) -> Iterator[Finding]:
         shares = curve(run.metrics, "response_length/clip_ratio").items()
         truncated = {step: share * (longest.get(step, limit) >= limit) for step, share in shares}
     # Where the reward has risen since the start, the model is learning within the limit.
-    unhelped = {step: share * (run.gain([step]) < 2 * _PROGRESS) for step, share in truncated.items()}
+    unhelped = {step: share * (run.gain([step]) < 2 * PROGRESS) for step, share in truncated.items()}
     if steps := run.stuck(unhelped, lambda share: share > 0.5):
-        detail = f"{_mean(truncated, steps):.0%} of them were cut off. {run.scaled(key, 2)}"
+        detail = f"{mean_over(truncated, steps):.0%} of them were cut off. {run.scaled(key, 2)}"
         yield Finding("most responses truncated", steps[0], detail)
 
 
-def _outliers(run: _Run) -> Iterator[Finding]:
+def _outliers(run: Vitals) -> Iterator[Finding]:
     error, divergence = (
         curve(run.metrics, "actor/token_mult_prob_error"),
         first_curve(run.metrics, GENERATION_KL),
     )
-    moved = f"the policy moves far within a rollout. {run.scaled(f'{_ACTOR}.optim.lr', 0.5)}"
+    moved = f"the policy moves far within a rollout. {run.scaled(f'{ACTOR}.optim.lr', 0.5)}"
     checks = [
         ("ratio outliers", "the largest ratio", curve(run.metrics, "actor/probs_ratio_max"), _RATIO, moved)
     ]
@@ -242,15 +165,15 @@ def _outliers(run: _Run) -> Iterator[Finding]:
             yield Finding(kind, steps[0], f"{what} passed {limit:g} in {share}, up to {top:.3g}: {cause}")
 
 
-def _behind(run: _Run) -> str:
+def _behind(run: Vitals) -> str:
     if lag := run.settings.get("verl_ext.max_lag"):
         return f"the sampler lags behind the policy. {'Try MAX_LAG=1.' if lag > 1 else 'Try MODE=sync.'}"
     key = "algorithm.rollout_correction.rollout_is"
-    advice = f"Try {_ROLLOUT}.enforce_eager=true." if run.settings.get(key) else f"Try {key}=token."
+    advice = f"Try {ROLLOUT}.enforce_eager=true." if run.settings.get(key) else f"Try {key}=token."
     return f"the sampler and the actor disagree on the same tokens. {advice}"
 
 
-def _masked(run: _Run) -> Iterator[Finding]:
+def _masked(run: Vitals) -> Iterator[Finding]:
     causes = {
         "rollout_corr/rollout_rs_masked_fraction": "Start a run with a wider rollout_rs_threshold",
         "actor/nonfinite_frac": "They held NaN or infinity: check the model and the rewards",
@@ -260,9 +183,9 @@ def _masked(run: _Run) -> Iterator[Finding]:
             yield Finding("nothing is learned", steps[0], f"every token was masked. {cause}.")
 
 
-def _idle_clips(run: _Run) -> Iterator[Finding]:
-    loss = str(run.settings.get(f"{_ACTOR}.policy_loss.loss_mode", "vanilla")).removeprefix("verl_")
-    hooked = run.settings.get(f"{_ACTOR}.policy_loss.weight_hook") in ("old", "sampler")
+def _idle_clips(run: Vitals) -> Iterator[Finding]:
+    loss = str(run.settings.get(f"{ACTOR}.policy_loss.loss_mode", "vanilla")).removeprefix("verl_")
+    hooked = run.settings.get(f"{ACTOR}.policy_loss.weight_hook") in ("old", "sampler")
     clips = {"actor/pg_clipfrac": "the clip"} if loss in _CLIPPED_LOSSES or hooked else {}
     clips |= {"actor/pg_clipfrac_lower": "the dual clip"} if loss == "dual_clip" else {}
     for name, clip in clips.items():

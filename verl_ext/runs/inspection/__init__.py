@@ -16,11 +16,12 @@ from verl_ext.common.pages import page_template
 from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.runs.curves import REWARD, curve
 from verl_ext.runs.folder import RunFolder
-from verl_ext.runs.health import entropy_curve, findings
+from verl_ext.runs.health import findings
 from verl_ext.runs.log import Damaged
 from verl_ext.runs.resume import last_step
 from verl_ext.runs.rollouts import thinned
 from verl_ext.runs.settings import settings_of_run
+from verl_ext.runs.vitals import entropy_curve
 
 # What a browser opens in a few seconds.
 _PAGE_BYTES = 50e6
