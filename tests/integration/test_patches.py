@@ -39,7 +39,7 @@ SUBCLASSES += ("rollout.manager:OneServerClient", "rollout.tool_loop:GuardedTool
 SUBCLASSES += ("trainer.evaluator:Evaluator", "trainer.contraster:Contraster")
 OUR_OWN = {"_packing_fault", "_can_pack", "_packed", "_over_ranks", "_plainly_named", "_write_task"}
 OUR_OWN |= {"_on_all_ranks", "_estimate", "_deal", "_score", "_leave", "_parts", "gradient"}
-OUR_OWN |= {"_old_policy_rows", "_choose_rows", "_record_rows", "_sampled_entropy"}
+OUR_OWN |= {"_choose_rows", "_record_rows", "_sampled_entropy"}
 
 
 @pytest.mark.parametrize("name", SUBCLASSES)

@@ -108,3 +108,24 @@ def test_a_group_stays_on_one_rank_where_that_shares_its_prompt_and_changes_no_g
 def test_ratios_are_logged_unless_a_later_window_lacks_them(values, size, deals, known):
     made = windows(values, size=size)
     assert made.ratios_known(scoring(made), deals) == known
+
+
+@pytest.mark.parametrize(
+    ("values", "first", "for_the_log", "for_a_record"),
+    [
+        ({}, True, False, False),
+        # Only the first window has an old policy, and in a later part of a step none has.
+        (REINFORCE, True, False, True),
+        (REINFORCE, False, True, True),
+    ],
+)
+def test_the_updates_store_entropies_only_where_some_are_missing(values, first, for_the_log, for_a_record):
+    cut = windows(values)
+    entropies = cut.entropies(rows_of(cut), scoring(cut, first=first), every_row=False)
+    assert [entropies.are_missing(recorded) for recorded in (False, True)] == [for_the_log, for_a_record]
+
+
+@pytest.mark.parametrize("bypassed", [False, True])
+def test_verls_own_pass_gives_every_entropy_unless_it_is_bypassed(bypassed):
+    cut = windows({"algorithm.rollout_correction.bypass_mode": bypassed})
+    assert cut.entropies(rows_of(cut), None, every_row=False).are_missing(recorded=False) is bypassed

@@ -14,6 +14,7 @@ from verl_ext.integration.config.compose import plain, with_values
 from verl_ext.integration.config.facts import ACTOR, has_critic, selected_objective
 from verl_ext.integration.config.parts import bypasses_old_policy
 from verl_ext.integration.config.savings import allowed_savings
+from verl_ext.integration.config.sizes import updates_per_rollout
 from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS
 from verl_ext.runs.settings import differing_keys
 
@@ -59,7 +60,7 @@ def check_contenders(configs: Mapping[str, DictConfig]) -> list[str]:
                 f"the rollout, its rewards and the updates are {leader}'s, "
                 f"so {name} goes without its own {first_of(ignored)}."
             )
-    if first.data.train_batch_size // actor.ppo_mini_batch_size * actor.ppo_epochs == 1:
+    if updates_per_rollout(first) == 1:
         warnings.append(f"with one update a rollout no clip acts. Lower {ACTOR}.ppo_mini_batch_size.")
     warms_up = (actor.optim.lr_warmup_steps or 0) > 0 or actor.optim.lr_warmup_steps_ratio
     if warms_up and first.trainer.resume_mode != "resume_path":

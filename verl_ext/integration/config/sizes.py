@@ -40,6 +40,11 @@ def data_parallel_size(config: DictConfig) -> int:
     return training_ranks(config) // model_parallel_size(config)
 
 
+def updates_per_rollout(config: DictConfig) -> int:
+    actor = config.actor_rollout_ref.actor
+    return config.data.train_batch_size // actor.ppo_mini_batch_size * actor.ppo_epochs
+
+
 def check_sizes(config: DictConfig) -> None:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     ranks = "the training ranks (trainer.nnodes × trainer.n_gpus_per_node)", training_ranks(config)

@@ -7,7 +7,12 @@ from verl_ext.common.wording import count
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.config.facts import has_critic, is_async, reward_parts, selected_estimator
 from verl_ext.integration.config.objective import describe_loss
-from verl_ext.integration.config.sizes import data_parallel_size, rollout_ranks, training_ranks
+from verl_ext.integration.config.sizes import (
+    data_parallel_size,
+    rollout_ranks,
+    training_ranks,
+    updates_per_rollout,
+)
 
 _WORDED = ("leave_one_out", "batch_std", "norm_adv_by_std_in_grpo")
 
@@ -15,8 +20,7 @@ _WORDED = ("leave_one_out", "batch_std", "norm_adv_by_std_in_grpo")
 def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str]:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     reward, settings = config.reward.custom_reward_function, read_settings(config)
-    prompts = config.data.train_batch_size
-    updates = prompts // actor.ppo_mini_batch_size * actor.ppo_epochs
+    prompts, updates = config.data.train_batch_size, updates_per_rollout(config)
     steps, epochs = config.trainer.total_training_steps, config.trainer.total_epochs
     length = count(steps, "step") if steps else count(epochs, "epoch")
     length += f" or {count(epochs, 'epoch')}, whichever ends first" * (epochs < (steps or 0))

@@ -14,6 +14,7 @@ from verl_ext.configs.settings import read_settings
 from verl_ext.evaluation.folder import EvaluationFolder
 from verl_ext.evaluation.sampled import PROBLEM, Response, samples_of
 from verl_ext.integration.config.sizes import replica_size, rollout_ranks
+from verl_ext.integration.keys import trajectory_of
 from verl_ext.integration.liveness import check_workers
 from verl_ext.integration.trainer import queue
 from verl_ext.integration.trainer.saving import Logged
@@ -70,7 +71,7 @@ class Evaluator(SyncTrainer):
         for row, key in enumerate(map(str, columns.pop("uid"))):
             returned = {name: values[row] for name, values in columns.items() if values[row] is not None}
             response = Response(outputs[row], scores[row], returned, *self._lengths[key])
-            self._responses[key.rpartition("_")[0]] = response
+            self._responses[trajectory_of(key)] = response
 
     def _val_metrics_update(self, *_: Any, **__: Any) -> Logged:
         """The report is made from the samples, and verl's bootstrap would take seconds for each part."""

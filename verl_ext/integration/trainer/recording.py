@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from verl_ext.configs.settings import Recording
+from verl_ext.integration.keys import group_of, parts_of
 from verl_ext.integration.orders import TOOL_ERRORS
 from verl_ext.integration.trainer.pieces import Pieces
 from verl_ext.rewards.guard import ERROR_KEY
@@ -39,9 +40,9 @@ class StepRecord:
         """
         groups: dict[str, list[str]] = defaultdict(list)
         for key in lengths:
-            groups[_group_of(key)].append(key)
+            groups[group_of(key)].append(key)
         room, chosen = math.floor(self._settings.groups * share) - self._chosen, []
-        teaching, failing = set(map(_group_of, taught)), set(map(_group_of, failed))
+        teaching, failing = set(map(group_of, taught)), set(map(group_of, failed))
         kinds = {
             # From the last update back, where the clips act.
             "teaching": [group for group in reversed(groups) if group in teaching],
@@ -54,7 +55,7 @@ class StepRecord:
                 self._tokens, self._chosen = self._tokens + tokens, self._chosen + 1
                 self._kinds |= {kind for kind, members in kinds.items() if group in members}
                 chosen += groups[group]
-        return sorted(chosen, key=_in_order)
+        return sorted(chosen, key=parts_of)
 
     def add(
         self, rows: Mapping[str, Mapping[str, Any]], pieces: Pieces, decode: Callable[[Tensor], str]
@@ -65,8 +66,8 @@ class StepRecord:
             prompt = decode(row["prompts"])
             answer = (row.get("reward_model") or {}).get("ground_truth")
             shown = None if answer is None else str(answer)
-            group = groups.setdefault(_group_of(key), {"prompt": prompt, "answer": shown, "responses": []})
-            _, trajectory, turn = _in_order(key)
+            group = groups.setdefault(group_of(key), {"prompt": prompt, "answer": shown, "responses": []})
+            _, trajectory, turn = parts_of(key)
             place: dict[str, object] = {"trajectory": trajectory, "turn": turn}
             place |= {} if prompt == group["prompt"] else {"prompt": prompt}
             group["responses"].append(place | _outcome(row) | _by_token(row, pieces))
@@ -124,13 +125,3 @@ def _numbers(values: Tensor) -> list[float | None]:
 def _number(value: float, digits: str) -> float | None:
     """JSON has no NaN or infinity."""
     return float(format(value, digits)) + 0.0 if math.isfinite(value) else None
-
-
-def _group_of(key: str) -> str:
-    return key.rsplit("_", 2)[0]
-
-
-def _in_order(key: str) -> tuple[str, int, int]:
-    """verl's keys are GROUP_TRAJECTORY_TURN."""
-    group, trajectory, turn = key.rsplit("_", 2)
-    return group, int(trajectory), int(turn)

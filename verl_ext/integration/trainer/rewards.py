@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from verl_ext.errors import UsageError
+from verl_ext.integration.keys import trajectory_of
 from verl_ext.rewards.guard import ERROR_KEY
 from verl_ext.runs.folder import RunFolder
 
@@ -39,7 +40,7 @@ class Components:
 
     def add(self, rows: Sequence[ScoredRow]) -> None:
         """A trajectory's rows all have its one result."""
-        self._by_trajectory |= {row.key.rpartition("_")[0]: row.returned for row in rows if not row.error}
+        self._by_trajectory |= {trajectory_of(row.key): row.returned for row in rows if not row.error}
 
     def end_step(self) -> dict[str, float]:
         numbers: dict[str, list[float]] = defaultdict(list)

@@ -117,12 +117,10 @@ class SavingTrainer(PPOTrainer):
     def _update_actor(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         known = not self._skips_passes or self._windows.ratios_known(self._scoring, self.parameter_sync_step)
         orders = replace(self._orders, every_row=self._every_row, ratios_known=known, step=self.global_steps)
-        in_a_pass = [key for key, row in self._rows.items() if row.trained or self._every_row]
-        scored, found = self._old_policy_rows()
-        # The other rows have no old-policy pass, whose entropy a step must log and a record shows.
-        wanted = set(in_a_pass).difference(scored, found) and (orders.recorded or not scored + found)
+        scoring = self._scoring if self._skips_passes else None
+        entropies = self._windows.entropies(self._rows, scoring, self._every_row)
         has_room = self._skips_passes or self._savings.response_logits
-        orders = replace(orders, stores_entropy=bool(wanted and has_room))
+        orders = replace(orders, stores_entropy=has_room and entropies.are_missing(bool(orders.recorded)))
         if not self._skips_passes and (orders.stores_entropy or orders.recorded or orders.contenders):
             queue.store_keys(batch)
             batch = replace(batch, fields=None)
@@ -130,12 +128,11 @@ class SavingTrainer(PPOTrainer):
         batch = super()._update_actor(batch, metrics)
         passed = metrics.pop(f"actor/{PASSED_TOKENS}", None)
         lengths = {key: row.length for key, row in self._rows.items()}
-        self._tally.add(
-            lengths, self._scoring.to_score if self._skips_passes else batch.keys, self._ranks, passed
-        )
+        self._tally.add(lengths, scoring.to_score if scoring else batch.keys, self._ranks, passed)
         # verl's own engine, which counts no tokens, stores nothing either.
-        with_old_policy = scored if passed is None else scored + found
-        self._with_entropy = in_a_pass if orders.stores_entropy and passed is not None else with_old_policy
+        stores = passed is not None
+        with_old_policy = entropies.scored + entropies.found if stores else entropies.scored
+        self._with_entropy = entropies.passed if stores and orders.stores_entropy else with_old_policy
         if self._skips_passes and with_old_policy:
             metrics |= old_policy_metrics(queue.old_policy_of(with_old_policy, batch), self.config)
         elif self._with_entropy and not with_old_policy:
@@ -147,31 +144,20 @@ class SavingTrainer(PPOTrainer):
         metrics |= self._tally.end_step()
         super()._compute_metrics(batch, metrics, *rest, **named)
 
-    def _old_policy_rows(self) -> tuple[list[str], list[str]]:
-        """Those that a pass of its own has scored, and those that the first update will."""
-        if not self._skips_passes:
-            return [] if bypasses_old_policy(self.config) else list(self._rows), []
-        return self._scoring.needed, self._scoring.in_the_update(self._rows, self._every_row)
-
     def _sampled_entropy(self, batch: KVBatchMeta) -> Logged:
         """In bypass mode, where there is no update or its full logits may leave no room for the entropy."""
-        keys, scored = self._windows.sample(sorted(batch.keys), self._ranks), dict[str, float]()
-        actor, told = self.config.actor_rollout_ref.actor, self._orders.for_batch()
-        with ExitStack() as scoring:
+        if not (keys := self._windows.sample(sorted(batch.keys), self._ranks)):
+            return {}
+        sample, scored = replace(batch.select_keys(keys), extra_info=self._orders.for_batch()), Logged()
+        with _aggregation_that_verl_knows(self.config) as scoring:
             swap(scoring, self.config.algorithm, "rollout_correction", None)
-            swap(scoring, actor, "loss_agg_mode", known_to_verl(actor.loss_agg_mode))
-            if keys:
-                # Not the asynchronous trainer's own, which would set a copy of the weights aside.
-                PPOTrainer._compute_old_log_prob(
-                    self, replace(batch.select_keys(keys), extra_info=told), scored
-                )
-        return {name: value for name, value in scored.items() if name == "actor/entropy"}
+            # Not the asynchronous trainer's own, which would set a copy of the weights aside.
+            PPOTrainer._compute_old_log_prob(self, sample, scored)
+        return {"actor/entropy": scored["actor/entropy"]}
 
     def _score(self, batch: KVBatchMeta, metrics: Logged) -> KVBatchMeta:
         """verl's old-policy pass."""
-        actor = self.config.actor_rollout_ref.actor
-        with ExitStack() as scoring:
-            swap(scoring, actor, "loss_agg_mode", known_to_verl(actor.loss_agg_mode))
+        with _aggregation_that_verl_knows(self.config):
             return super()._compute_old_log_prob(batch, metrics)
 
     def _estimate(self, batch: KVBatchMeta, metrics: Logged) -> None:
@@ -199,6 +185,12 @@ class SavingTrainer(PPOTrainer):
         # The others are of the rows as they came, which verl has logged.
         metrics |= {name: value for name, value in loads.items() if self.by_prompt or "balanced" in name}
         return batch.select_keys(dealt)
+
+
+def _aggregation_that_verl_knows(config: DictConfig) -> ExitStack:
+    actor, swapped = config.actor_rollout_ref.actor, ExitStack()
+    swap(swapped, actor, "loss_agg_mode", known_to_verl(actor.loss_agg_mode))
+    return swapped
 
 
 def old_policy_metrics(rows: DataProto, config: DictConfig) -> Logged:

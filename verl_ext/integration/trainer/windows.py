@@ -8,6 +8,8 @@ from omegaconf import DictConfig
 
 from verl_ext.configs.settings import Savings
 from verl_ext.integration.config.facts import has_critic, logs_every_row
+from verl_ext.integration.config.parts import bypasses_old_policy
+from verl_ext.integration.keys import group_of, trajectory_of
 from verl_ext.integration.loss.selection import recipe_of
 from verl_ext.integration.loss.traits import traits_of
 from verl_ext.integration.orders import OldPolicy, Orders
@@ -29,6 +31,23 @@ class Scoring:
         return [key for key in _passed(rows, every_row) if self.old_policy[key] is OldPolicy.CURRENT]
 
 
+@dataclass(frozen=True)
+class Entropies:
+    """Which rows of an update have an entropy, and from which pass."""
+
+    scored: list[str]
+    """By an old-policy pass of their own."""
+    found: list[str]
+    """By the first update, along with their old policy."""
+    passed: list[str]
+    """The rows that the updates pass. They can store the entropy of each."""
+
+    def are_missing(self, recorded: bool) -> bool:
+        """A step must log the entropy of some row, and a record shows that of all."""
+        known = self.scored + self.found
+        return not set(self.passed) <= set(known) and (recorded or not known)
+
+
 class Windows:
     def __init__(self, config: DictConfig, savings: Savings) -> None:
         actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
@@ -38,6 +57,7 @@ class Windows:
         fixed = rollout.log_prob_micro_batch_size_per_gpu
         self._micro_batch: int = 1 if rollout.log_prob_use_dynamic_bsz else fixed or 1
 
+        self._bypassed = bypasses_old_policy(config)
         correction = config.algorithm.rollout_correction or {}
         level, threshold = correction.get("rollout_is"), correction.get("rollout_is_threshold", 2.0)
         self.orders = Orders(
@@ -57,10 +77,9 @@ class Windows:
         """Whether a row's rank decides which rows it meets in a loss or an update."""
 
     def row(self, key: str, prompt: int, length: int) -> Row:
-        """verl's keys are GROUP_TRAJECTORY_TURN."""
         if self.ranks_matter or not self._savings.shared_prompt:
             return Row(key, key, prompt, length)
-        return Row(key.rsplit("_", 2)[0], key.rpartition("_")[0], prompt, length)
+        return Row(group_of(key), trajectory_of(key), prompt, length)
 
     def as_verl_cuts(self, keys: Sequence[str], ranks: int) -> list[str]:
         """From rank after rank to window after window."""
@@ -84,6 +103,13 @@ class Windows:
         to_deal = [replace(rows[key], trained=True) for key in scored]
         hands = deal_windows(to_deal, len(scored), ranks) if scored else []
         return Scoring(sources, needed, [scored[row] for hand in hands for row in hand])
+
+    def entropies(self, rows: Mapping[str, Row], scoring: Scoring | None, every_row: bool) -> Entropies:
+        """Without a `scoring`, verl's old-policy pass has scored all rows or none."""
+        passed = _passed(rows, every_row)
+        if scoring is None:
+            return Entropies([] if self._bypassed else list(rows), [], passed)
+        return Entropies(scoring.needed, scoring.in_the_update(rows, every_row), passed)
 
     def sample(self, keys: Sequence[str], ranks: int) -> list[str]:
         """The first eighth of the rows, and as many more as make whole micro-batches, or else none."""
