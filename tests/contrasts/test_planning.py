@@ -1,11 +1,13 @@
 import pytest
 
+from support.planning import write_checkpoint
 from support.smoke import ACTOR, REPO
 from verl_ext.contrasts.plan import plan_contrast
 from verl_ext.contrasts.report import check_free
 from verl_ext.contrasts.request import read_request
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.contenders import joint_config
+from verl_ext.runs.folder import RunFolder
 
 OWN = REPO / "examples" / "own_objective"
 LOSS = f"{ACTOR}.policy_loss"
@@ -72,3 +74,11 @@ def test_only_an_earlier_contrast_is_replaced(tmp_path):
     (tmp_path / "report.json").write_text('{"pass@1": 0.5}')
     with pytest.raises(UsageError, match="another report"):
         check_free(tmp_path)
+
+
+@pytest.mark.parametrize(("schedule", "warned"), [("constant", False), ("cosine", True)])
+def test_a_finished_runs_last_checkpoint_will_do(plan, tmp_path, schedule, warned):
+    write_checkpoint(folder := RunFolder(tmp_path / "earlier"), 2)
+    words = ("trainer.resume_mode=resume_path", f"trainer.resume_from_path={folder.checkpoint(2)}")
+    warnings = plan("grpo", "cispo", *words, f"{ACTOR}.optim.lr_scheduler_type={schedule}").warnings
+    assert any("the schedule's at that checkpoint" in warning for warning in warnings) is warned

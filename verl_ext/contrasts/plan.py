@@ -36,7 +36,8 @@ def plan_contrast(request: Request, gpus: int, dry_run: bool) -> ContrastPlan:
     (leader, launch), *others = launches.items()
     first = make_plan(launch, dry_run, resuming=False)
     if first.config.trainer.resume_mode == "resume_path":
-        check_start(first.settings)
+        # A finished run's last checkpoint will do.
+        check_start({**first.settings, "trainer.total_training_steps": None})
     configs, warnings = {leader: first.config}, [*request.warnings, *first.warnings]
     for name, launch in others:
         try:

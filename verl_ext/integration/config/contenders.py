@@ -63,7 +63,14 @@ def check_contenders(configs: Mapping[str, DictConfig]) -> list[str]:
     if updates_per_rollout(first) == 1:
         warnings.append(f"with one update a rollout no clip acts. Lower {ACTOR}.ppo_mini_batch_size.")
     warms_up = (actor.optim.lr_warmup_steps or 0) > 0 or actor.optim.lr_warmup_steps_ratio
-    if warms_up and first.trainer.resume_mode != "resume_path":
+    resumes = first.trainer.resume_mode == "resume_path"
+    schedule = actor.optim.get("lr_scheduler_type") or actor.optim.get("lr_decay_style", "constant")
+    if resumes and schedule != "constant":
+        warnings.append(
+            "the learning rate is the schedule's at that checkpoint, and near its end hardly moves the "
+            "weights. For that stage of the model at the full rate, export it and give it as MODEL_PATH."
+        )
+    if warms_up and not resumes:
         warnings.append(
             f"a warm-up's first step hardly moves the weights. Set {ACTOR}.optim.lr_warmup_steps=0, "
             "and its lr_warmup_steps_ratio too."
