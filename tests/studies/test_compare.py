@@ -5,6 +5,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 from typer.testing import CliRunner
 
 from support.studies import ACCURACY, LOSS, REWARD, made_up_run, stock_log
@@ -42,6 +43,20 @@ def test_rounding_in_a_divergence_is_0_and_gets_no_plot(tmp_path):
     result = compare(stock_log(tmp_path / "a.jsonl", steps))
     assert result["rows"]["average_generation_kl"]["arms"]["a"]["max"] == 0
     assert list(svg_panels(result)) == ["training reward"]
+
+
+def test_a_measure_of_a_single_step_shows_each_arms_range_side_by_side(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: drawn.append(figure.axes[0]))
+    for arm, finals in (("a", (0.25, 0.75)), ("b", (0.5, 1.0))):
+        for seed, final in enumerate(finals):
+            made_up_run(tmp_path / f"{arm}{seed}", arm, seed, [0.0, final])
+            stock_log(tmp_path / f"{arm}{seed}" / "metrics.jsonl", {1: {ACCURACY: final}})
+    assert list(svg_panels(compare(tmp_path))) == ["validation accuracy"]
+    assert [(bar.get_center()[0], bar.get_y(), bar.get_height()) for bar in drawn[0].patches] == [
+        (0, 0.25, 0.5),
+        (1, 0.5, 0.5),
+    ]
 
 
 def test_a_run_takes_16_bytes_for_each_number_at_most(tmp_path):

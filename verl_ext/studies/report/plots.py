@@ -68,6 +68,13 @@ def _titles(result: Mapping[str, Any]) -> list[str]:
 
 
 def _draw(axes: Any, result: Mapping[str, Any], title: str) -> None:
+    steps = {point["step"] for points in result["curves"][title].values() for point in points}
+    (_side_by_side if len(steps) == 1 else _over_steps)(axes, result, title)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _over_steps(axes: Any, result: Mapping[str, Any], title: str) -> None:
     for arm, (colour, dash) in styles(result).items():
         points = result["curves"][title][arm]
         steps, mean, low, high = ([point[key] for point in points] for key in ("step", "mean", "low", "high"))
@@ -75,5 +82,14 @@ def _draw(axes: Any, result: Mapping[str, Any], title: str) -> None:
         axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.set_xlabel("step")
     axes.xaxis.get_major_locator().set_params(integer=True)
-    axes.grid(alpha=0.3)
-    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _side_by_side(axes: Any, result: Mapping[str, Any], title: str) -> None:
+    """At a single step, as where runs validate only at their end, a band would have no width."""
+    for place, (arm, (colour, _)) in enumerate(styles(result).items()):
+        for point in result["curves"][title][arm]:
+            axes.bar(place, point["high"] - point["low"], 0.5, point["low"], color=colour, alpha=0.25)
+            axes.plot(place, point["mean"], color=colour, marker="o")
+            axes.set_xlabel(f"step {point['step']}")
+    axes.set_xticks([])
+    axes.use_sticky_edges = False
