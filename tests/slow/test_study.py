@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 
+from support.browser import opened, texts
 from support.live import started
 from support.smoke import ACTOR, Run, run_command
 from support.studies import OFF_POLICY, tiny_study
@@ -140,3 +141,20 @@ def test_dual_clip_on_2_ranks_with_savings_is_the_same_run_as_on_1_rank_without(
     moved = (final_weights(one) - initial_weights(tiny)).norm()
     assert moved > 1
     assert (final_weights(two) - final_weights(one)).norm() < 1e-3 * moved
+
+
+def test_a_sweep_ranks_a_rate_that_learns_above_one_that_collapses(tiny, tmp_path):
+    rate = f"{ACTOR}.optim.lr"
+    overrides = [one for one in tiny.overrides(steps=8) if not one.startswith(rate)]
+    base = {"algorithm": "gmpo", "overrides": [*overrides, "verl_ext.dtype=float32"]}
+    file, out = tmp_path / "sweep.yaml", tmp_path / "sweep"
+    file.write_text(json.dumps({"seeds": 2, "base": base, "grid": {rate: [0.1, 0.002]}}))
+    run_command([sys.executable, "-m", "verl_ext", "study", str(file)], out, tiny.environment(out)).ok()
+    ranking = json.loads((out / "report.json").read_text())["ranking"]
+    assert [(entry["arm"], entry["collapsed"]) for entry in ranking] == [("lr=0.002", 0), ("lr=0.1", 2)]
+    with opened(out / "report.html") as page:
+        assert (
+            page.execute_script("return [...document.images].map(image => image.naturalWidth > 0)")
+            == [True] * 2
+        )
+        assert "lr=0.002" in texts(page, "section")[0]

@@ -21,7 +21,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def make_tiny_model(folder, seed=0, width=64, more_words=(), **sizes):
+def make_tiny_model(folder, seed=0, width=64, more_words=(), context=256, **sizes):
     vocabulary = [*VOCABULARY, *more_words]
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(vocabulary)}, "<unknown>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
@@ -37,7 +37,7 @@ def make_tiny_model(folder, seed=0, width=64, more_words=(), **sizes):
         num_hidden_layers=2,
         num_attention_heads=2,
         num_key_value_heads=2,
-        max_position_embeddings=256,
+        max_position_embeddings=context,
         initializer_range=0.05,
         pad_token_id=0,
         bos_token_id=None,
