@@ -95,6 +95,21 @@ def test_groups_without_signal_get_the_one_cause_that_the_numbers_show(
     assert (finding.kind, advice in finding.detail) == (kind, True)
 
 
+@pytest.mark.parametrize(
+    ("entropy", "silent_at_first", "kinds"),
+    [
+        # From a tiny model at a learning rate of 0.1.
+        ([2.72, 1.71, 1.38, 1.26, 1.18, 1.14, 1.11, 1.08], 0.5, ["entropy collapse"]),
+        ([2.72] * 8, 0.5, ["reward collapse"]),
+        ([2.72] * 8, 0.875, ["task too hard", "most responses truncated"]),
+    ],
+)
+def test_a_task_on_which_the_model_lost_its_signal_is_not_too_hard(entropy, silent_at_first, kinds):
+    series = {"actor/entropy": entropy, SILENT: [silent_at_first, *[1] * 7], REWARD: [0.09, *[0] * 7]}
+    series |= {"critic/score/max": [1, *[0] * 7], "response_length/truncated_frac": [0.97] * 8}
+    assert [kind for kind, _ in found(series)] == kinds
+
+
 def test_what_training_is_curing_is_no_fault():
     wasted = dict.fromkeys((SILENT, "response_length/truncated_frac"), [0.8] * 6) | {
         "critic/score/max": [1] * 6

@@ -1,5 +1,6 @@
 """The cause that a failing run's numbers show, and a setting to try. docs/inspect.md has the rules."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -37,15 +38,13 @@ class Finding:
 def findings(metrics: Metrics, settings: Settings, ended: bool = True) -> list[Finding]:
     """`settings` is the flat config, and may be empty."""
     run = Vitals(metrics, settings, ended)
-    faults = [*_entropy(run), *_reward(run)]
-    # A policy that has broken explains its wasted rollouts.
-    until = min((fault.step for fault in faults), default=None)
-    wasted = [*_without_signal(run), *_truncated(run)]
+    faults, wasted = [*_entropy(run), *_reward(run)], [*_without_signal(run), *_truncated(run)]
     kinds = {fault.kind for fault in faults}
-    wasted = [
-        one for one in wasted if one.kind not in kinds and (until is None or one.step < until - LASTING)
-    ]
-    found = [*faults, *wasted]
+    faults += [one for one in wasted if one.kind in COLLAPSES and not kinds]
+    # A policy that has broken explains its wasted rollouts.
+    until = min((fault.step for fault in faults), default=math.inf)
+    kinds = {fault.kind for fault in faults}
+    found = [*faults, *(one for one in wasted if one.kind not in kinds and one.step < until - LASTING)]
     found += [*_solved(run), *_outliers(run), *_masked(run), *(_idle_clips(run) if ended else ())]
     return sorted(found, key=lambda finding: finding.step)
 
@@ -99,7 +98,8 @@ def _solved(run: Vitals) -> Iterator[Finding]:
 def _without_signal(run: Vitals) -> Iterator[Finding]:
     if not (steps := run.stuck(run.silent, lambda share: share >= _MOST_SILENT)):
         return
-    equal = f"{mean_over(run.silent, steps):.0%} of the groups had equal rewards"
+    at_first, silent = next(iter(run.silent.values())), fmean(run.silent[step] for step in steps)
+    equal = f"{silent:.0%} of the groups had equal rewards"
     entropy, level = mean_over(run.entropy, steps), run.level(steps)
     # The sampler's own entropy, from its log-probabilities. The actor's is over the whole vocabulary.
     drawn = mean_over(curve(run.metrics, "rollout_corr/rollout_log_ppl"), steps)
@@ -109,7 +109,9 @@ def _without_signal(run: Vitals) -> Iterator[Finding]:
         narrowing = [one for one in narrowing if one[1] < (3 if one[0] == "top_k" else 0.5)]
     elif drawn >= entropy / 2:
         narrowing = []
-    if entropy is not None and entropy < start / 3 and run.gain(steps) < _LEARNED:
+    earns_little = level is not None and level < _LOW
+    # A task that is too hard gives hardly any gradient, and so leaves the entropy where it was.
+    if entropy is not None and entropy < start / (2 if earns_little else 3) and run.gain(steps) < _LEARNED:
         detail = f"{equal}, as the entropy fell from {start:.3g} to {entropy:.3g}. {_slower(run)}"
         yield Finding(COLLAPSES[0], steps[0], detail)
     elif narrowing:
@@ -122,7 +124,10 @@ def _without_signal(run: Vitals) -> Iterator[Finding]:
     elif temperature < 0.5:
         detail = f"{equal} at a temperature of {temperature:g}. Try {ROLLOUT}.temperature=1."
         yield Finding("the sampler is too cold", steps[0], detail)
-    elif level is not None and level < _LOW:
+    elif earns_little and at_first < _MOST_SILENT and silent >= _SOLVED:
+        lost = f"{equal}, and only {at_first:.0%} at the start, so updates undid what the model could do."
+        yield Finding(COLLAPSES[2], steps[0], f"{lost} {_slower(run)}")
+    elif earns_little:
         reward = f"{equal}, and the reward stays at {mean_over(run.rewards, steps):.2f}"
         reward += "" if entropy is None else f" with an entropy of {entropy:.2g}"
         yield Finding("task too hard", steps[0], f"{reward}. Try easier problems in TRAIN_FILE.")
