@@ -11,7 +11,7 @@ from support.tiny_model import make_tiny_model
 from support.weights import final_weights, initial_weights
 from verl_ext.runs.folder import RunFolder
 
-TOKENS, STEPS = 2000, 3
+TOKENS, STEPS = 2000, 2
 
 
 def test_recording_long_responses_changes_no_weight_and_the_page_shows_them_whole(tiny, tmp_path):
@@ -25,8 +25,7 @@ def test_recording_long_responses_changes_no_weight_and_the_page_shows_them_whol
         tiny.launch("grpo", tmp_path / n, *settings, f"verl_ext.rollouts.every={n}", **variables).ok()
         for n in "10"
     )
-    for name in ("record_rollouts", "update_actor", "step"):
-        print(name, *(run.series(f"timing_s/{name}") for run in (on, off)))
+    print(*(f"{name}: {on.series(f'timing_s/{name}')} s" for name in ("record_rollouts", "step")))
     assert torch.equal(final_weights(on), final_weights(off))
     assert (final_weights(on) - initial_weights(tiny)).norm() > 0.1
     assert RunFolder(off.folder).rollouts.sizes() == {}

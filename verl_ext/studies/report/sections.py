@@ -93,7 +93,8 @@ def _ranking(result: Mapping[str, Any]) -> Section:
         for entry in result["ranking"]
     ]
     paragraphs = []
-    if len(ranked) > 1:
+    # Of two arms the verdict says it all.
+    if len(ranked) > 2:
         level = sum(not entry["against_best"]["shown"] for entry in ranked[1:])
         lead = (
             f"{level} of the {len(ranked) - 1} others cannot be told from it"
