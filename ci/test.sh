@@ -18,7 +18,7 @@ lint() {
     ruff check .
     ruff format --check .
     lint-imports --no-logo
-    shellcheck --external-sources .ci/run {benchmarks,ci,examples}/*.sh {examples,recipe}/*/run.sh
+    shellcheck --external-sources .ci/run {benchmarks,ci,examples}/*.sh examples/*/run.sh recipe/*/*.sh
     mypy
 }
 
