@@ -1,6 +1,8 @@
 """From the records in recipe/, today's report gives what docs/results.md says of each study."""
 
+import json
 from functools import cache
+from statistics import fmean
 
 import pytest
 
@@ -9,10 +11,12 @@ from support.studies import RECORDS
 from verl_ext.studies.comparison import compare
 from verl_ext.studies.comparison.loading import load_runs
 
+RESULTS = (REPO / "docs" / "results.md").read_text(encoding="utf-8")
+
 
 @cache
-def report_of(study):
-    return compare(load_runs([str(RECORDS[study])]), "final_accuracy")
+def report_of(study, baseline=None):
+    return compare(load_runs([str(RECORDS[study])]), "final_accuracy", baseline)
 
 
 def by_seed(study, arm, row):
@@ -59,14 +63,34 @@ def test_it_says_that_reinforce_coincides_with_cispo_with_the_hook_and_not_witho
         assert hooked == cispo != plain
 
 
-@pytest.mark.parametrize("study", RECORDS)
-def test_the_docs_give_the_figures_that_the_records_give(study):
-    report = report_of(study)
+def assert_in_the_docs(report, arms):
     assert report["unmatched"] == []
     row = report["rows"]["final_accuracy"]
     baseline = row["arms"][next(iter(report["arms"]))]["mean"]
-    assert row["differences"]
-    for arm, gap in row["differences"].items():
-        interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format(**gap).replace("-", "−")
-        cells = f"| {baseline:.3f} | {row['arms'][arm]['mean']:.3f} | {interval} |"
-        assert cells in (REPO / "docs" / "results.md").read_text(encoding="utf-8")
+    assert arms
+    for arm in arms:
+        interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format(**row["differences"][arm]).replace("-", "−")
+        assert f"| {baseline:.3f} | {row['arms'][arm]['mean']:.3f} | {interval} |" in RESULTS
+
+
+@pytest.mark.parametrize("study", RECORDS)
+def test_the_docs_give_the_figures_that_the_records_give(study):
+    assert_in_the_docs(report_of(study), list(report_of(study)["arms"])[1:])
+
+
+@pytest.mark.parametrize("setting", ["mild", "harsh"])
+def test_the_docs_give_the_part_of_gmpos_mean(setting):
+    assert_in_the_docs(report_of(f"off_policy/{setting}", "grpo_wide"), ["gmpo"])
+
+
+@pytest.mark.parametrize("setting", ["mild", "harsh"])
+def test_the_contrast_is_of_the_studys_first_rollout_and_the_docs_give_its_cosines(setting):
+    records = RECORDS[f"off_policy/{setting}"]
+    updates = json.loads((records.with_name(f"contrast_{setting}") / "report.json").read_text())["updates"]
+    (run,) = load_runs([str(records / "grpo_wide" / "seed_10")])
+    norm = fmean(update["grad_norm"]["grpo@wide"] for update in updates)
+    assert norm == pytest.approx(run.metrics[1]["actor/grad_norm"], rel=1e-5)
+    # The first update that has a gradient is on-policy.
+    moved = [update["cosine"] for update in updates if update["grad_norm"]["grpo@wide"]][1:]
+    columns = ([cosines[name] for cosines in moved] for name in ("grpo", "gmpo", "cispo"))
+    assert " | ".join(f"{fmean(column):.2f} ({min(column):.2f})" for column in columns) in RESULTS

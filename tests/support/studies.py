@@ -16,6 +16,7 @@ RECORDS = {
     "cispo/cispo_sync": REPO / "recipe/cispo/results/sync",
     "cispo/cispo_async": REPO / "recipe/cispo/results/async",
     **{f"{name}/study": REPO / "recipe" / name / "results" for name in ("gmpo", "dual_clip", "reinforce")},
+    **{f"off_policy/{name}": REPO / "recipe/off_policy/results" / name for name in ("mild", "harsh")},
 }
 
 
