@@ -153,8 +153,6 @@ def test_a_sweep_ranks_a_rate_that_learns_above_one_that_collapses(tiny, tmp_pat
     ranking = json.loads((out / "report.json").read_text())["ranking"]
     assert [(entry["arm"], entry["collapsed"]) for entry in ranking] == [("lr=0.002", 0), ("lr=0.1", 2)]
     with opened(out / "report.html") as page:
-        assert (
-            page.execute_script("return [...document.images].map(image => image.naturalWidth > 0)")
-            == [True] * 2
-        )
-        assert "lr=0.002" in texts(page, "section")[0]
+        shown = page.execute_script("return [...document.images].filter(i => i.naturalWidth).map(i => i.alt)")
+        assert f"the primary metric against {rate}" in shown
+        assert "2 of 2" in texts(page, "section")[1]
