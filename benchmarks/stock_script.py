@@ -14,8 +14,8 @@ from whole_step import watch
 from contender import Setup
 from measuring import default_job, print_table
 from training_side import stock_setup_for_the_default_job
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.integration.config.compose import compose_config, with_values
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT
 from verl_ext.integration.config.plain_command import plain_overrides
 from verl_ext.launch.processes.environment import prepare_environment
 from verl_ext.launch.processes.ray_setup import place

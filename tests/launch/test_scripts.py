@@ -9,12 +9,12 @@ from verl.utils.model import get_hf_auto_model_class
 
 from support.planning import check, configured
 from support.smoke import ACTOR
+from verl_ext.common.overrides import ROLLOUT
 from verl_ext.configs.older_keys import in_todays_words
 from verl_ext.errors import UsageError
 from verl_ext.integration.config import attention, own_script
 from verl_ext.integration.config.complete import fit_to_context
 from verl_ext.integration.config.compose import compose_stock
-from verl_ext.integration.config.facts import ROLLOUT
 from verl_ext.integration.config.idle import idle_settings
 from verl_ext.integration.config.sizes import check_sizes
 from verl_ext.integration.config.summary import describe_config

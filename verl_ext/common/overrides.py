@@ -7,6 +7,8 @@ from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
+
 _BARE = re.compile(r"(?!(?:true|false|null|inf|nan)$)[a-z/][\w./:-]*", re.ASCII | re.IGNORECASE)
 
 

@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from verl_ext.common.overrides import first_of, within
+from verl_ext.common.overrides import ACTOR, ROLLOUT, first_of, within
 from verl_ext.errors import UsageError
 
-_ACTOR, _ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 _CORRECTION = "algorithm.rollout_correction"
 
 # verl's config still has the reward's older keys, and its trainer reads none of them.
@@ -26,8 +25,8 @@ _MOVED = {
     },
     "critic.model.fsdp_config": "critic.fsdp",
     "trainer.profile_steps": "global_profiler.steps",
-    f"{_ROLLOUT}.update_weights_bucket_megabytes": (
-        f"{_ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
+    f"{ROLLOUT}.update_weights_bucket_megabytes": (
+        f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes"
     ),
 }
 # Leaving these out changes nothing of what is learned.
@@ -38,15 +37,15 @@ _DROPPED = {
     "trainer.use_legacy_worker_impl": "verl has one kind of worker",
     **{
         f"{role}.megatron.grad_offload": "gradients are offloaded with megatron.param_offload"
-        for role in (_ACTOR, "actor_rollout_ref.ref", "critic")
+        for role in (ACTOR, "actor_rollout_ref.ref", "critic")
     },
 }
 _REPLACED = {
-    f"{_ACTOR}.router_replay": f"Set {_ACTOR}.megatron.router_replay.",
-    f"{_ROLLOUT}.multi_turn.interaction_config_path": f"Write an agent loop, for {_ROLLOUT}.agent.",
+    f"{ACTOR}.router_replay": f"Set {ACTOR}.megatron.router_replay.",
+    f"{ROLLOUT}.multi_turn.interaction_config_path": f"Write an agent loop, for {ROLLOUT}.agent.",
     f"{_CORRECTION}.rollout_rs_threshold_lower": f"Set {_CORRECTION}.rollout_rs_threshold to LOWER_UPPER.",
     f"{_CORRECTION}.rollout_token_veto_threshold": f"Reject sequences with {_CORRECTION}.rollout_rs.",
-    f"{_CORRECTION}.use_policy_gradient": f"Set {_ACTOR}.policy_loss.loss_mode=reinforce.",
+    f"{_CORRECTION}.use_policy_gradient": f"Set {ACTOR}.policy_loss.loss_mode=reinforce.",
     "data.sampler": "Set trainer.v1.sampler.custom_sampler.",
 }
 

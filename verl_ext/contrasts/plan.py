@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 
 from verl_ext.algorithms.estimators import ESTIMATORS
 from verl_ext.algorithms.objectives import OBJECTIVES
-from verl_ext.common.overrides import by_key, literal
+from verl_ext.common.overrides import ACTOR, by_key, literal
 from verl_ext.common.user_code import absolute, load_module
 from verl_ext.configs.catalog import choices
 from verl_ext.contrasts.request import Request
@@ -16,10 +16,9 @@ from verl_ext.errors import UsageError, unknown_name
 from verl_ext.integration.config.checks import check_config
 from verl_ext.integration.config.compose import compose_config, with_values
 from verl_ext.integration.config.contenders import check_contenders, registered, takes_setting
-from verl_ext.integration.config.facts import ACTOR
 from verl_ext.launch.plan import Plan, completed_config, make_plan
 from verl_ext.launch.variables import Launch, read_launch
-from verl_ext.runs.resume import check_start
+from verl_ext.runs.resume import check_start_is_whole
 
 _LOSS = f"{ACTOR}.policy_loss."
 
@@ -36,8 +35,7 @@ def plan_contrast(request: Request, gpus: int, dry_run: bool) -> ContrastPlan:
     (leader, launch), *others = launches.items()
     first = make_plan(launch, dry_run, resuming=False)
     if first.config.trainer.resume_mode == "resume_path":
-        # A finished run's last checkpoint will do.
-        check_start({**first.settings, "trainer.total_training_steps": None})
+        check_start_is_whole(first.settings)
     configs, warnings = {leader: first.config}, [*request.warnings, *first.warnings]
     for name, launch in others:
         try:

@@ -10,6 +10,10 @@ def trajectory_of(key: str) -> str:
     return key.rpartition("_")[0]
 
 
+def turn_of(key: str) -> int:
+    return int(key.rpartition("_")[2])
+
+
 def parts_of(key: str) -> tuple[str, int, int]:
     group, trajectory, turn = key.rsplit("_", 2)
     return group, int(trajectory), int(turn)

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.runs.curves import GENERATION_KL, curve, first_curve
 from verl_ext.runs.log import Metrics
-from verl_ext.runs.vitals import ACTOR, HIGH, LASTING, PROGRESS, ROLLOUT, Settings, Vitals, mean_over, spells
+from verl_ext.runs.vitals import HIGH, LASTING, PROGRESS, Settings, Vitals, mean_over, spells
 
 COLLAPSES = ("entropy collapse", "entropy explosion", "reward collapse")
 # It tells of a comparison, and is no fault of the run.
@@ -39,8 +40,7 @@ def findings(metrics: Metrics, settings: Settings, ended: bool = True) -> list[F
     """`settings` is the flat config, and may be empty."""
     run = Vitals(metrics, settings, ended)
     faults, wasted = [*_entropy(run), *_reward(run)], [*_without_signal(run), *_truncated(run)]
-    kinds = {fault.kind for fault in faults}
-    faults += [one for one in wasted if one.kind in COLLAPSES and not kinds]
+    faults = faults or [one for one in wasted if one.kind in COLLAPSES]
     # A policy that has broken explains its wasted rollouts.
     until = min((fault.step for fault in faults), default=math.inf)
     kinds = {fault.kind for fault in faults}
@@ -96,6 +96,7 @@ def _solved(run: Vitals) -> Iterator[Finding]:
 
 
 def _without_signal(run: Vitals) -> Iterator[Finding]:
+    """The first cause that fits, which may be a collapse too slight for the rules above."""
     if not (steps := run.stuck(run.silent, lambda share: share >= _MOST_SILENT)):
         return
     at_first, silent = next(iter(run.silent.values())), fmean(run.silent[step] for step in steps)

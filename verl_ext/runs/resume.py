@@ -106,16 +106,23 @@ def _check_last_checkpoint(folder: RunFolder, now: Flat) -> None:
 
 
 def check_start(now: Flat) -> None:
-    """Of a run that begins from another's checkpoint, where this machine can see that."""
+    """Of a run that begins from another's checkpoint."""
+    step = check_start_is_whole(now)
+    if step is not None and not now.get("trainer.val_only") and step >= last_step(now, {}):
+        start = now["trainer.resume_from_path"]
+        raise UsageError(f"{start} has trained all the steps. For more, raise trainer.total_training_steps.")
+
+
+def check_start_is_whole(now: Flat) -> int | None:
+    """Returns the checkpoint's step, where this machine can see it."""
     start, trains = Path(now.get("trainer.resume_from_path") or ""), not now.get("trainer.val_only")
     if not start.is_dir():
-        return
+        return None
     if not (step := start.name.rpartition("global_step_")[2]).isdecimal():
         raise UsageError(f"trainer.resume_from_path={start} must name a folder global_step_N.")
     if damage := find_damage(start, [PROMPT_ORDER] * trains):
         raise UsageError(f"{damage} Put it back, or set another trainer.resume_from_path.")
-    if trains and int(step) >= last_step(now, {}):
-        raise UsageError(f"{start} has trained all the steps. For more, raise trainer.total_training_steps.")
+    return int(step)
 
 
 def check_same_run(folder: RunFolder, before: Flat, now: Flat, origin: Origin) -> None:

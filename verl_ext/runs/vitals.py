@@ -5,13 +5,13 @@ from itertools import islice
 from statistics import fmean
 from typing import Any
 
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.runs.curves import ENTROPY, REWARD, curve, first_curve
 from verl_ext.runs.log import Metrics
 
 Curve = dict[int, float]
 Settings = Mapping[str, Any]
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 # A state counts once it has lasted this many steps. One that training may cure gets longer.
 LASTING, _PATIENCE = 3, 6
 # Shares of the reward's range.

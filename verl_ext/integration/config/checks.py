@@ -16,11 +16,10 @@ from verl.utils.tracking import Tracking
 from verl.workers.config import HFModelConfig
 
 from verl_ext.algorithms.window import AGGREGATIONS
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.common.user_code import load_function
 from verl_ext.errors import UsageError, root_cause, unknown_name
 from verl_ext.integration.config.facts import (
-    ACTOR,
-    ROLLOUT,
     absent_reward_file,
     guard_settings,
     is_async,

@@ -7,12 +7,11 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PretrainedConfig
 from verl.trainer.ppo.utils import need_reference_policy
 
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.common.user_code import absolute, load_module
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.config.facts import (
-    ACTOR,
     PART_KEYS,
-    ROLLOUT,
     absent_reward_file,
     guard_settings,
     has_critic,

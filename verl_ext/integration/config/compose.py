@@ -11,7 +11,7 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_ext.common.overrides import by_key, flatten
+from verl_ext.common.overrides import ACTOR, by_key, flatten
 from verl_ext.configs.catalog import CONFIG_DIR, group_choices, group_settings
 from verl_ext.configs.settings import default_section, read_settings
 from verl_ext.errors import UsageError
@@ -25,7 +25,6 @@ from verl_ext.integration.config.complete import (
     select_loss,
     unfuse_other_optimizers,
 )
-from verl_ext.integration.config.facts import ACTOR
 
 ConfigStore.instance().store("verl_ext_settings", {"verl_ext": default_section()})
 

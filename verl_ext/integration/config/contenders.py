@@ -8,10 +8,10 @@ from omegaconf import DictConfig
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
 from verl.trainer.ppo.utils import need_reference_policy
 
-from verl_ext.common.overrides import first_of, flatten
+from verl_ext.common.overrides import ACTOR, first_of, flatten
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.compose import plain, with_values
-from verl_ext.integration.config.facts import ACTOR, has_critic, selected_objective
+from verl_ext.integration.config.facts import has_critic, selected_objective
 from verl_ext.integration.config.parts import bypasses_old_policy
 from verl_ext.integration.config.savings import allowed_savings
 from verl_ext.integration.config.sizes import updates_per_rollout

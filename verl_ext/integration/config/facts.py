@@ -1,5 +1,6 @@
 """What a config means, where that takes more than reading a key."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf
@@ -7,13 +8,13 @@ from verl.trainer.ppo.utils import need_critic
 
 from verl_ext.algorithms.estimators import Estimator
 from verl_ext.algorithms.objectives import Objective
-from verl_ext.configs.settings import read_settings
+from verl_ext.common.overrides import ROLLOUT
+from verl_ext.configs.settings import Recording, read_settings
 from verl_ext.integration.loss.selection import estimator_named, objective_of
 from verl_ext.rewards.guard import GuardSettings
 from verl_ext.rewards.parts import PARTS_KEY, Part
 from verl_ext.runs.folder import RunFolder
 
-ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 # Under `algorithm`: settings that only some of our estimators have.
 PART_KEYS = ("batch_std", "gdpo_reward_keys", "gdpo_reward_weights", "gdpo_whiten")
 
@@ -76,3 +77,10 @@ def logs_every_row(config: DictConfig) -> bool:
 
 def is_async(config: DictConfig) -> bool:
     return config.trainer.v1.trainer_mode == "verl_ext_async"
+
+
+def recording_settings(config: DictConfig) -> Recording:
+    recording = read_settings(config).rollouts
+    # It moves rows to ranks that report nothing.
+    moves_rows = OmegaConf.select(config.actor_rollout_ref.actor, "megatron.dynamic_context_parallel")
+    return replace(recording, every=0) if moves_rows else recording

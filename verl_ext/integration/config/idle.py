@@ -10,16 +10,9 @@ from omegaconf import DictConfig
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
 import verl_ext
-from verl_ext.common.overrides import first_of, within
+from verl_ext.common.overrides import ACTOR, ROLLOUT, first_of, within
 from verl_ext.configs.settings import read_settings
-from verl_ext.integration.config.facts import (
-    ACTOR,
-    PART_KEYS,
-    ROLLOUT,
-    is_async,
-    selected_estimator,
-    selected_objective,
-)
+from verl_ext.integration.config.facts import PART_KEYS, is_async, selected_estimator, selected_objective
 
 # Their keys go to another library, or to the user's own code.
 _PASSED_ON = re.compile(

@@ -7,8 +7,9 @@ from omegaconf import DictConfig
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
 
 from verl_ext.algorithms.objectives import Objective
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, selected_estimator, selected_objective
+from verl_ext.integration.config.facts import selected_estimator, selected_objective
 from verl_ext.integration.config.parts import bypasses_old_policy
 from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS
 from verl_ext.integration.loss.policy import ACTOR_SETTINGS, masks_of, settings_of, thresholds_of

@@ -9,8 +9,9 @@ from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY, AdvantageEstimator
 from verl_ext.algorithms.estimators.gdpo import weights_by_key
 from verl_ext.algorithms.recipe import Recipe
 from verl_ext.algorithms.settings import resolve
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, selected_estimator
+from verl_ext.integration.config.facts import selected_estimator
 from verl_ext.integration.loss.config import OWN_KEYS
 from verl_ext.integration.loss.selection import NEED_SUMS, parts_of_ours, recipe_of
 

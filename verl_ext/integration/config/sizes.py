@@ -3,8 +3,9 @@
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_reference_policy
 
+from verl_ext.common.overrides import ACTOR, ROLLOUT
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, is_async
+from verl_ext.integration.config.facts import is_async
 
 
 def training_ranks(config: DictConfig) -> int:

@@ -5,9 +5,9 @@ from pathlib import Path
 from omegaconf import DictConfig
 from verl.tools.function_tool import load_function_tools_from_path
 
+from verl_ext.common.overrides import ROLLOUT
 from verl_ext.common.wording import one_line
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import ROLLOUT
 
 
 def check_tools(config: DictConfig) -> None:

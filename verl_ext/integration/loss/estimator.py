@@ -11,6 +11,7 @@ from torch import Tensor
 
 from verl_ext.algorithms.estimators import Estimator, Rollout
 from verl_ext.algorithms.settings import resolve
+from verl_ext.integration.keys import trajectory_of, turn_of
 from verl_ext.rewards.guard import ERROR_KEY
 
 
@@ -80,7 +81,7 @@ def _has_tokens(mask: Tensor) -> Tensor:
 
 def _trajectories(keys: Sequence[str]) -> tuple[Sequence[int], Sequence[int]]:
     """Each trajectory's last row, and each row's trajectory. Their order does not depend on the rows'."""
-    turns = [(name, int(turn)) for name, _, turn in (key.rpartition("_") for key in keys)]
+    turns = [(trajectory_of(key), turn_of(key)) for key in keys]
     last = {turns[row][0]: row for row in sorted(range(len(keys)), key=turns.__getitem__)}
     places = {name: place for place, name in enumerate(last)}
     return list(last.values()), [places[name] for name, _ in turns]

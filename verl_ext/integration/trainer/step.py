@@ -21,7 +21,13 @@ from verl_ext.integration.config.attention import (
     workers_have_flash_attn,
 )
 from verl_ext.integration.config.complete import fit_to_context, name_key_value_heads
-from verl_ext.integration.config.facts import guard_settings, reward_parts, run_folder, tool_files
+from verl_ext.integration.config.facts import (
+    guard_settings,
+    recording_settings,
+    reward_parts,
+    run_folder,
+    tool_files,
+)
 from verl_ext.integration.engine.skips import IN_A_ROW, report_skips
 from verl_ext.integration.liveness import check_workers
 from verl_ext.integration.orders import OldPolicy
@@ -53,11 +59,7 @@ class Trainer(SavingTrainer):
         rows_in_a_step = config.data.train_batch_size * config.actor_rollout_ref.rollout.n
         self._failures = RewardFailures(self._folder, rows_in_a_step)
         self._components, self._tools = Components(), ToolUse(self._folder)
-        recording = self._settings.rollouts
-        if OmegaConf.select(config.actor_rollout_ref.actor, "megatron.dynamic_context_parallel"):
-            # It moves rows to ranks that report nothing.
-            recording = replace(recording, every=0)
-        self._record = StepRecord(recording, self._folder.rollouts)
+        self._record = StepRecord(recording_settings(config), self._folder.rollouts)
 
         # verl would prune before a step is logged.
         config.trainer.max_actor_ckpt_to_keep = None

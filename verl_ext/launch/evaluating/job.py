@@ -2,12 +2,13 @@
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_ext.common.overrides import ACTOR
 from verl_ext.data.prepare import write_table
 from verl_ext.errors import refusing_os_errors
 from verl_ext.evaluation.folder import EvaluationFolder
 from verl_ext.evaluation.report import make_report
 from verl_ext.integration.config.compose import with_values
-from verl_ext.integration.config.facts import ACTOR, run_folder
+from verl_ext.integration.config.facts import run_folder
 from verl_ext.integration.config.summary import describe_config
 from verl_ext.integration.job import import_worker_modules
 from verl_ext.launch.checks.memory import check_memory

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 from omegaconf import DictConfig, OmegaConf
 
-from verl_ext.common.overrides import flatten, literal, within
+from verl_ext.common.overrides import ACTOR, ROLLOUT, flatten, literal, within
 from verl_ext.common.user_code import code_digest
 from verl_ext.common.wording import count
 from verl_ext.cpu.platform import fastest_dtype
@@ -17,7 +17,7 @@ from verl_ext.errors import UsageError
 from verl_ext.evaluation.sampled import PROBLEM
 from verl_ext.integration.config.checks import check_config
 from verl_ext.integration.config.compose import compose_config, plain, with_values
-from verl_ext.integration.config.facts import ACTOR, ROLLOUT, reward_parts
+from verl_ext.integration.config.facts import reward_parts
 from verl_ext.launch.checks.machine import check_machine
 from verl_ext.launch.checks.model import check_model
 from verl_ext.launch.checks.reward import check_reward
