@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from support.studies import LOSS, REWARD
@@ -47,6 +48,31 @@ def test_a_sampler_that_truncates_is_not_blamed(setting):
 
 def test_a_rare_reward_that_flickers_has_not_collapsed():
     assert found({REWARD: [0.05, 0.06, 0.05, 0, 0.01, 0], "critic/score/max": [1] * 6}) == []
+
+
+def found_in_draws(chances, prompts, seed):
+    """Each step's reward from 4 samples of prompts that differ widely in how hard they are."""
+    random, mean = np.random.default_rng(seed), np.array(chances)[:, None]
+    solved = random.binomial(4, random.beta(mean, 1 - mean, (len(chances), prompts)))
+    series = {REWARD: (solved.mean(1) / 4).tolist(), "critic/score/max": [1] * len(chances)}
+    return found(series, {"data.train_batch_size": prompts})
+
+
+@pytest.mark.parametrize("chance", [0.15, 0.3, 0.5])
+def test_the_draw_of_8_prompts_is_no_collapse_in_100_steps(chance):
+    assert sum(bool(found_in_draws([chance] * 100, 8, seed)) for seed in range(100)) <= 5
+
+
+@pytest.mark.parametrize(("prompts", "steps"), [(8, 10), (128, 1)])
+def test_a_true_fall_is_found_the_sooner_the_larger_the_batch(prompts, steps):
+    runs = (dict(found_in_draws([0.3] * 100 + [1e-6] * steps, prompts, seed)) for seed in range(100))
+    assert sum(run.get("reward collapse") in range(96, 102) for run in runs) >= 95
+
+
+def test_a_fall_in_the_last_step_counts_once_the_run_has_ended_and_its_batch_is_known():
+    series, batch = {REWARD: [0.6, 0.6, 0.6, 0], "critic/score/max": [1] * 4}, {"data.train_batch_size": 16}
+    assert found(series, batch) == [("reward collapse", 4)]
+    assert found(series, batch, ended=False) == found(series) == []
 
 
 def test_verls_clip_ratio_counts_only_at_the_length_limit():

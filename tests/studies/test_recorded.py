@@ -8,6 +8,7 @@ import pytest
 
 from support.smoke import REPO
 from support.studies import RECORDS
+from verl_ext.runs.health import COLLAPSES
 from verl_ext.studies.comparison import compare
 from verl_ext.studies.comparison.loading import load_runs
 
@@ -81,6 +82,14 @@ def test_the_docs_give_the_figures_that_the_records_give(study):
 @pytest.mark.parametrize("setting", ["mild", "harsh"])
 def test_the_docs_give_the_part_of_gmpos_mean(setting):
     assert_in_the_docs(report_of(f"off_policy/{setting}", "grpo_wide"), ["gmpo"])
+
+
+def test_each_run_that_ends_at_0_is_found_to_have_collapsed_and_no_mild_one_is():
+    ends = report_of("off_policy/harsh")["rows"]["final_accuracy"]["arms"]
+    at_0 = {(arm, int(seed)) for arm in ends for seed, value in ends[arm]["by_seed"].items() if value == 0}
+    assert len(at_0) == 3
+    assert at_0 <= set(findings("off_policy/harsh", "reward collapse"))
+    assert [found for kind in COLLAPSES for found in findings("off_policy/mild", kind)] == []
 
 
 @pytest.mark.parametrize("setting", ["mild", "harsh"])

@@ -70,17 +70,28 @@ def _entropy(run: Vitals) -> Iterator[Finding]:
 
 
 def _reward(run: Vitals) -> Iterator[Finding]:
-    peak = run.floor
-    for steps in spells(run.rewards, lambda _: True):
-        window = [run.rewards[step] for step in steps]
-        # Half of the best is gone, and too much of the reward's range to be a small batch's noise.
-        if max(window) < (peak + run.floor) / 2 and peak - fmean(window) > run.span / 5:
-            fall = f"it fell from {peak:.3g} to {fmean(window):.3g}"
-            yield Finding(
-                COLLAPSES[2], steps[0], f"{fall}, so updates undid what was learned. {_slower(run)}"
-            )
-            return
-        peak = max(peak, fmean(window))
+    rewards, peak, fallen, total = list(run.rewards.values()), run.floor, 0, 0.0
+    for seen, reward in enumerate(rewards, start=1):
+        fallen, total = (fallen + 1, total + reward) if reward < (peak + run.floor) / 2 else (0, 0.0)
+        # A fall in the last steps has no time to last, and the run ends on its weights.
+        if fallen >= (1 if run.ended and seen == len(rewards) else LASTING):
+            now = total / fallen
+            if peak - now > run.span / 5 and not _by_chance(run, peak, now, fallen, seen):
+                fall = f"it fell from {peak:.3g} to {now:.3g}, so updates undid what was learned."
+                yield Finding(COLLAPSES[2], list(run.rewards)[seen - fallen], f"{fall} {_slower(run)}")
+                return
+        if seen >= LASTING:
+            peak = max(peak, fmean(rewards[seen - LASTING : seen]))
+
+
+def _by_chance(run: Vitals, peak: float, now: float, fallen: int, seen: int) -> bool:
+    """Whether the draw of prompts explains a fall, if each prompt is always or never solved."""
+    if not isinstance(prompts := run.settings.get("data.train_batch_size"), int):
+        return fallen < LASTING
+    pooled = (LASTING * peak + fallen * now) / (LASTING + fallen) - run.floor
+    variance = pooled * (run.span - pooled) * (1 / LASTING + 1 / fallen) / prompts
+    # The peak and the fall were picked from all pairs of steps.
+    return (peak - now) ** 2 < 2 * math.log(seen**2) * variance
 
 
 def _slower(run: Vitals) -> str:

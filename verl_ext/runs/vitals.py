@@ -26,7 +26,7 @@ def entropy_curve(metrics: Metrics, settings: Settings) -> Curve:
 
 class Vitals:
     def __init__(self, metrics: Metrics, settings: Settings, ended: bool) -> None:
-        self.metrics, self.settings = metrics, settings
+        self.metrics, self.settings, self.ended = metrics, settings, ended
         self.rewards, self.entropy = curve(metrics, REWARD), entropy_curve(metrics, settings)
         self.floor = min([0, *self.rewards.values(), *curve(metrics, "critic/score/min").values()])
         best = max([self.floor, *self.rewards.values(), *curve(metrics, "critic/score/max").values()])

@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+from support.planning import configured
+from support.smoke import ACTOR
 from verl_ext.configs.settings import Recording
+from verl_ext.integration.config.facts import recording_settings
 from verl_ext.integration.trainer.pieces import Pieces
 from verl_ext.integration.trainer.recording import StepRecord
 from verl_ext.rewards.guard import ERROR_KEY
@@ -71,3 +74,11 @@ def test_a_row_that_failed_after_a_tools_turn_and_had_no_update(tmp_path):
     assert (first["by_model"], first["masked"], first["advantage"]) == ([1, 0, 1], [1, 0, 1], [0, 0, None])
     assert {first[name] for name in ("ratio", "weight", "entropy", "update")} == {None}
     assert ("prompt" in first, second["prompt"], second["turn"]) == (False, "Qabc", 1)
+
+
+@pytest.mark.parametrize(("dynamic", "every"), [(False, 5), (True, 0)])
+def test_megatron_records_unless_its_context_parallelism_is_dynamic(dynamic, every):
+    config = configured(
+        {f"{ACTOR}.megatron.dynamic_context_parallel": dynamic}, "hardware=gpu", "backend=megatron"
+    )
+    assert recording_settings(config).every == every
