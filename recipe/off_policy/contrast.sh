@@ -23,5 +23,5 @@ esac
 DEVICE=cpu exec python -m verl_ext contrast grpo@wide grpo gmpo cispo \
     "grpo@wide:$actor.clip_ratio_low=0.32968" "grpo@wide:$actor.clip_ratio_high=0.49182" \
     seed=10 verl_ext.dtype=float32 data.train_batch_size=16 actor_rollout_ref.rollout.n=4 algorithm.leave_one_out=true \
-    "$actor.use_kl_loss=false" "$actor.loss_agg_mode=seq-mean-token-mean" \
-    "$actor.optim.weight_decay=0.01" "$actor.optim.clip_grad=1.0" "${updates[@]}" "$@"
+    "$actor.use_kl_loss=false" "$actor.kl_loss_coef=0.0" "$actor.loss_agg_mode=seq-mean-token-mean" \
+    "$actor.optim.weight_decay=0.01" "$actor.optim.clip_grad=1.0" data.val_max_samples=100 "${updates[@]}" "$@"
