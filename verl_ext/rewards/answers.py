@@ -5,22 +5,13 @@ from collections import deque
 from collections.abc import Iterator
 
 from verl_ext.data.boxes import last_box
+from verl_ext.rewards.thinking import after_thinking
 
-# In `extra_info`, after a rollout with tools: the model's last turn, without what the tools wrote before it.
-LAST_TURN = "last_turn"
 _HASHES = re.compile(r"####(?!#)\s*([^\n]*)")
 _IN_WORDS = re.compile(r"(?:^[ \t*]*A\**:|(?i:\banswer(?:\s+is\b\**:?|\**:)))[\s*]*([^\n]*)", re.MULTILINE)
 _SENTENCE_END = re.compile(r"[.!?](?:\s|$)|, | \(| because | since ")
-_THINKING = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
 _ANSWER_TAG = re.compile(r"<answer>", re.IGNORECASE)
 _ANSWER_END = re.compile(r"</answer>", re.IGNORECASE)
-
-
-def after_thinking(response: str) -> str:
-    """Nothing, if the thinking never ends. Its opening tag may have been the prompt's."""
-    for tag in deque(_THINKING.finditer(response), maxlen=1):
-        return response[tag.end() :] if tag[1] else ""
-    return response
 
 
 def statement(response: str) -> tuple[str, bool]:

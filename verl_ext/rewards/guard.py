@@ -9,12 +9,12 @@ from functools import cache
 from typing import Any, TypedDict
 
 from verl_ext.common.user_code import load_function
-from verl_ext.rewards.answers import LAST_TURN
 from verl_ext.rewards.graders import GRADERS, QUICK
 from verl_ext.rewards.parts import Part, combined
 from verl_ext.rewards.process import RewardHung, RewardProcess, describe_error
 from verl_ext.rewards.result import RewardFailed, checked, with_metric
 from verl_ext.rewards.shaping import format_reward, length_reward
+from verl_ext.rewards.thinking import LAST_TURN
 
 ERROR_KEY = "reward_error"
 # After this many hangs with no answer between them, only one call in this many gets the whole time.

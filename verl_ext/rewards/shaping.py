@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-from verl_ext.rewards.answers import after_thinking, marked_answers
+from verl_ext.rewards.answers import marked_answers
+from verl_ext.rewards.thinking import after_thinking
 
 PATH = f"pkg://{__name__}"
 NAMES = ("format", "length")

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from verl.experimental.reward_loop.reward_manager.registry import REWARD_MANAGER
 
-from verl_ext.rewards.answers import LAST_TURN
 from verl_ext.rewards.shaping import LENGTH_KEY
+from verl_ext.rewards.thinking import LAST_TURN
 
 
 def __getattr__(name: str) -> type:

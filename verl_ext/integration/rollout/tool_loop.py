@@ -19,7 +19,7 @@ from verl_ext.common.wording import one_line
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.orders import TOOL_CALLS, TOOL_ERRORS
 from verl_ext.integration.rollout.agent_loop import repeatable
-from verl_ext.rewards.answers import LAST_TURN
+from verl_ext.rewards.thinking import LAST_TURN
 
 _ERROR = "Error executing tool '"
 # verl tells the model of a failed call in a text that begins so, and tells nobody else.

@@ -14,8 +14,8 @@ from verl.utils import tensordict_utils as tu
 from verl_ext.integration.orders import COLUMNS, NOTES, ROW_KEY, TOOL_CALLS, TOOL_ERRORS, OldPolicy, Orders
 from verl_ext.integration.trainer.rewards import Failure, ScoredRow
 from verl_ext.packing.layout import jagged
-from verl_ext.rewards.answers import LAST_TURN
 from verl_ext.rewards.guard import ERROR_KEY
+from verl_ext.rewards.thinking import LAST_TURN
 
 
 def scored_rows(batch: KVBatchMeta) -> list[ScoredRow]:
