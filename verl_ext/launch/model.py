@@ -19,6 +19,8 @@ from verl_ext.errors import UsageError
 from verl_ext.integration.config.compose import plain
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+# Other formats, and the logs of its training, which a mirror may list and not serve.
+_NOT_THE_MODEL = ["*/*", "*_results.json", "trainer_state.json"]
 _TOKENIZER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _HUB_SECONDS = 10
 _HEADER_BYTES = 100 << 20
@@ -114,10 +116,10 @@ def _on_disk(name: str, *files: str) -> Path | None:
 def _download(name: str, patterns: list[str]) -> Path:
     try:
         with suppress(HfHubHTTPError):
-            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NOT_THE_MODEL))
         # Some mirrors serve a model's files, and not the listing that a snapshot asks for.
         files = [file.rfilename for file in model_info(name).siblings or ()]
-        wanted = filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=["*/*"])
+        wanted = filter_repo_objects(files, allow_patterns=patterns, ignore_patterns=_NOT_THE_MODEL)
         return [Path(hf_hub_download(name, file)) for file in ("config.json", *wanted)][0].parent  # noqa: RUF015
     except Exception as error:
         raise UsageError(
