@@ -17,7 +17,7 @@ from support.surface import overrides_of, surface
 
 # Stands for the folder in which the samples were made, in each of their text files.
 HOME = "/the/users/folder"
-TEXT = (".yaml", ".json", ".jsonl", ".txt", ".sh")
+TEXT = (".yaml", ".json", ".jsonl", ".txt", ".sh", ".md", ".html")
 ACTOR = "actor_rollout_ref.actor"
 SIZES = [
     "data.max_prompt_length=16",
@@ -39,6 +39,7 @@ RUNS = {
     ),
 }
 STORED_STEPS, ALL_STEPS = 2, 4
+EVALUATION = ["eval", "run", "--samples", "2", "--out", "evaluation"]
 GPU = {"DEVICE": "gpu", "MODEL_PATH": ""}
 # Between them, these use every algorithm, variable and group.
 PLANS = [
@@ -129,6 +130,8 @@ def make(target):
     verl_ext(*train_arguments("run", ALL_STEPS), RUN_DIR="unbroken", **RUNS["run"][1])
     verl_ext("study", "study.yaml", "--out", "study", "--record", "records")
     (home / "report.json").write_text(verl_ext("compare", "records", "--format", "json"))
+    verl_ext(*EVALUATION)
+    verl_ext("contrast", "grpo", "cispo", *SIZES, "--out", "contrast", TRAIN_FILE="prepared")
     files = ["data.train_files=prepared/train.parquet", "data.val_files=prepared/val.parquet"]
     printed = verl_ext(*train_arguments("run", STORED_STEPS), *files, "--dry-run", RUN_DIR="plain")
     (home / "plain_command.txt").write_text(printed.partition("command:\n\n")[2])
@@ -144,7 +147,7 @@ def make(target):
     for pattern in ("optim_*", "extra_state_*"):
         for file in (home / "unbroken").rglob(pattern):
             file.unlink()
-    unwanted = ("study", "train.log", "curves.png", "__pycache__", ".lock")
+    unwanted = ("study", "*.log", "curves.png", "__pycache__", ".lock")
     shutil.copytree(home, target, ignore=shutil.ignore_patterns(*unwanted))
     shutil.rmtree(home)
 
