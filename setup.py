@@ -77,7 +77,7 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.10,<3.13",
     packages=find_packages(include=["verl_ext", "verl_ext.*"]),
-    package_data={"verl_ext": ["py.typed", "configs/*.yaml", "configs/*/*.yaml", "**/page.*"]},
+    package_data={"verl_ext": ["py.typed", "**/*.yaml", "**/page.*"]},
     install_requires=REQUIRED,
     extras_require=EXTRAS,
     entry_points={

@@ -111,7 +111,7 @@ class _Actor:
             )
             for n, row in enumerate(rows)
         }
-        scoring = windows.scoring(sizes, ranks=1, first=savings.old_policy_pass, every_row=False)
+        scoring = windows.scoring(sizes, ranks=1, first=savings.old_policy_pass, every_row=True)
         keys = scoring.to_score if savings.old_policy_pass else list(sizes)
         if scored := [rows[int(key)] for key in keys]:
             batch = _batch(scored, values | {"compute_loss": False, "calculate_entropy": True})

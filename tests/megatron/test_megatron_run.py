@@ -71,9 +71,14 @@ def test_a_resumed_run_takes_the_step_that_the_unbroken_run_took(results):
     assert first.metrics["actor/lr"] < third.metrics["actor/lr"]
 
 
+def test_a_branch_has_its_own_settings_at_the_checkpoints_place_in_the_schedule(results):
+    # Two of the four steps of the warm-up have passed.
+    assert results["branched"] == {(0.002 * 2 / 4, 0.8, 0.95)}
+
+
 def test_export_gives_the_checkpoints_weights_where_megatron_is_not_installed(results, run, qwen):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run([sys.executable, "-m", "verl_ext", "export", run], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "verl_ext", "export", run, "--trust"], env=environment, check=True)
     assert_is_trained_model(run / "export" / "step_2", results["steps"][1].weights, qwen)
 
 
@@ -89,13 +94,13 @@ def test_export_merges_a_checkpoint_of_shards(results, qwen):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_export_of_shards_says_what_it_needs(results, runs, tmp_path):
     with pytest.raises(UsageError, match="Megatron and a GPU"):
-        export(runs / "shards", tmp_path / "model", None)
+        export(runs / "shards", tmp_path / "model", None, trust=True)
 
 
 def test_export_refuses_a_checkpoint_that_lost_weights(run):
     (run / CHECKPOINT / "model" / "huggingface" / "model-00001-of-00002.safetensors").unlink()
     with pytest.raises(UsageError, match=r"not a whole model.*model-00001-of-00002"):
-        export(run, None, None)
+        export(run, None, None, trust=True)
     assert not any((run / "export").iterdir())
 
 
@@ -109,4 +114,4 @@ def test_export_refuses_a_checkpoint_that_lost_weights(run):
 def test_export_refuses_a_checkpoint_without_a_whole_model(run, contents, message):
     (run / CHECKPOINT / "ckpt_contents.json").write_text(json.dumps({"contents": contents}))
     with pytest.raises(UsageError, match=message):
-        export(run, None, None)
+        export(run, None, None, trust=True)

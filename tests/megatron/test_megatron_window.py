@@ -38,6 +38,15 @@ def test_the_savings_leave_the_gradient_alone(results, layout, loss):
     assert gradient_error(saving, plain) < TOLERANCE
 
 
+@pytest.mark.parametrize("layout", [*experiments.ONE_RANK, *experiments.TWO_RANKS])
+def test_rows_that_only_go_forward_leave_the_gradient_and_the_metrics_alone(results, layout):
+    saving, plain = (
+        results[layout][name, "dynamic"] for name in ("vanilla with every row logged", "vanilla")
+    )
+    assert gradient_error(saving, plain) < TOLERANCE
+    assert saving.metrics == pytest.approx(plain.metrics, rel=TOLERANCE, abs=1e-6)
+
+
 def test_the_batch_reaches_every_clip_and_term(results):
     for name, metric in (
         ("geo_mean", "pg_clipfrac"),

@@ -50,14 +50,16 @@ def evaluate(
     *,
     out: Place,
     samples: int | None = None,
-    step: int | None = None,
+    step: int | str | None = None,
     reward: Rewards | None = None,
+    trust: bool = False,
     **variables: object,
 ) -> Evaluation:
     """`verl-ext eval`, for a model or a run. Without `files`, a run is scored on its validation set."""
     folder = EvaluationFolder(Path(out).expanduser().resolve())
     options = {"--out": folder.path, "--samples": samples, "--step": step}
     words = [f"{option}={value}" for option, value in options.items() if value is not None]
+    words += ["--trust"] if trust else []
     words += ["--", os.fspath(model), *_paths(files), *_words(overrides)]
     environment = _environment(variables)
     with stored_rewards(reward, folder.path) as chosen:

@@ -14,6 +14,7 @@ from pathlib import Path
 import cloudpickle
 
 from verl_ext.common.files import replacing
+from verl_ext.common.secrets import redact, remember_secrets
 from verl_ext.common.user_code import code_digest
 from verl_ext.errors import UsageError
 from verl_ext.runs.folder import RunFolder
@@ -69,9 +70,8 @@ def stored_rewards(rewards: Rewards | None, folder: Path) -> Iterator[dict[str, 
     # A run that is under way loads them again in each new process.
     with RunFolder(folder).lock():
         for file, earlier in before.items() if RunFolder(folder).begun_config() else ():
-            if earlier and (digest := code_digest(earlier)) != code_digest(sources[file]):
-                _write({(kept := file.with_suffix(f".{digest}.py")): earlier})
-                print(f"warning: the reward {file.stem} may differ from the run's so far, now in {kept}")
+            if earlier and code_digest(earlier) != code_digest(sources[file]):
+                _write({file.with_suffix(f".{code_digest(earlier)}.py"): earlier})
         _write(sources)
     try:
         yield {"REWARD": ", ".join(entries)}
@@ -105,6 +105,12 @@ def _as_module(function: Function, taken: Sequence[str]) -> tuple[str, str]:
             f"The reward {name} cannot be sent to the workers: {error}. "
             "Open files, connections and locks inside the function, not before it."
         ) from error
+    remember_secrets({})
+    if redact(text := pickled.decode("latin-1")) != text:
+        raise UsageError(
+            f"The reward {name} holds a secret of the environment, which would be stored in the run folder. "
+            "Read os.environ inside the function, not before it."
+        )
     digest = code_digest(re.sub(rb"ipykernel_\d+/\d+|<ipython-input-[^>]*>", b"", pickled))
     waits = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
     installed = (sys.prefix, sys.base_prefix, site.getuserbase())

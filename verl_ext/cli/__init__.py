@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import typer
 
 from verl_ext.cli import audit, compare, contrast, data, evaluate, export, inspect, listing, study, train
+from verl_ext.common.secrets import redact
 from verl_ext.common.wording import printable_lines
 from verl_ext.errors import RunFailed, UsageError
 
@@ -28,10 +29,10 @@ def _short_errors() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        typer.echo(printable_lines(f"error: {error}"), err=True)
+        typer.echo(printable_lines(redact(f"error: {error}")), err=True)
         raise typer.Exit(2) from None
     except RunFailed as error:
-        typer.echo(printable_lines(str(error)), err=True)
+        typer.echo(printable_lines(redact(str(error))), err=True)
         raise typer.Exit(error.exit_code) from None
 
 

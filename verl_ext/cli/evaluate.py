@@ -15,7 +15,10 @@ def evaluate(
         None, min=1, max=100_000, help="For each problem. 1, or as the run validated."
     ),
     out: Path = Option(help="The evaluation's folder."),
-    step: int | None = Option(None, help="Which checkpoint of a run. The default is the last."),
+    step: str | None = Option(
+        None, metavar="N|best|last", help="Which checkpoint of a run. The default is the last."
+    ),
+    trust: bool = Option(False, "--trust", help="Run the code of a run that you did not train."),
     prompt_template: str | None = Option(None, help="Make prompts from the files' columns."),
     dry_run: bool = Option(False, "--dry-run", help="Check everything and print the plan."),
 ) -> None:
@@ -29,7 +32,9 @@ def evaluate(
         from verl_ext.launch.variables import count_gpus
 
         variables = {**os.environ, **({"PROMPT_TEMPLATE": prompt_template} if prompt_template else {})}
-        request = read_request(read_subject(model, step), words or [], samples, out, variables, count_gpus())
+        request = read_request(
+            read_subject(model, step, trust), words or [], samples, out, variables, count_gpus()
+        )
         for warning in load_verl(request.launch):
             chatter.console.print(f"warning: {warning}")
         from verl_ext.launch.evaluating import job

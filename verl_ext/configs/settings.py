@@ -76,8 +76,8 @@ class Settings:
     """A study's mark on its runs: the arm, its place, and the primary metric."""
     use_savings: bool | None = None
     """`true` gives your own verl script the savings. The launchers have them unless it is `false`."""
-    log_every_row: bool | None = None
-    """Pass untrained rows forward too, so that all metrics cover them. Unless set, as `use_savings`."""
+    log_every_row: bool = True
+    """Pass untrained rows forward too, so that the metrics are those of a run without the savings."""
     reward: RewardLimits = RewardLimits()
     rollouts: Recording = Recording()
     savings: Savings = Savings()

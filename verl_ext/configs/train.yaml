@@ -24,6 +24,9 @@ data:
     name: TaskDataset
   filter_overlong_prompts: true
   dataloader_num_workers: 0
+  apply_chat_template_kwargs:
+    # The launcher removes this where a response has room for thinking.
+    enable_thinking: false
 
 algorithm:
   adv_estimator: group

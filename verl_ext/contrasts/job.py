@@ -57,10 +57,12 @@ def _described(plan: ContrastPlan) -> tuple[dict[str, str], dict[str, str]]:
     """The job, and each algorithm."""
     described = {name: describe_config(config) for name, config in plan.configs.items()}
     first, config = next(iter(described.values())), plan.first.config
-    job = {label: first[label] for label in ("model", "data", "reward", "rollout", "ranks")}
+    job = {label: first[label] for label in ("model", "data", "reward", "rollout", "response", "ranks")}
     job["updates"] = f"learning rate {config.actor_rollout_ref.actor.optim.lr:g}, seed {config.seed}"
     if config.trainer.resume_mode == "resume_path":
-        job["updates"] = f"from {config.trainer.resume_from_path}, with its optimizer and learning rate"
+        job["updates"] = (
+            f"from {config.trainer.resume_from_path}, with its optimizer's state, {job['updates']}"
+        )
     return job, {name: f"{one['objective']}; advantage {one['advantage']}" for name, one in described.items()}
 
 

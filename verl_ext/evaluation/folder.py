@@ -1,7 +1,6 @@
 """An evaluation's folder: what is being scored, the samples so far, and the report."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -9,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from verl_ext.common.files import replacing
+from verl_ext.common.keys import has_own_row, meaning
+from verl_ext.common.secrets import is_reference, redact, without_secrets
 from verl_ext.common.wording import one_line
 from verl_ext.errors import UsageError
 
 FORMAT_VERSION = 1
 _SHOWN = 8
-_OPEN = re.compile(r"(_kwargs|_config|_options)\.")
 
 Sample = dict[str, Any]
 
@@ -38,9 +38,10 @@ class EvaluationFolder:
             for file in filter(Path.exists, kept):
                 raise UsageError(f"{file} is not from an evaluation. Choose another --out.")
             return
-        before, now = self.read_plan()["settings"], json.loads(json.dumps(settings))
-        # Outside the sections that take any key, one that only one of them has came with a release.
-        keys = (key for key in before | now if (key in before and key in now) or _OPEN.search(key))
+        before, now = without_secrets(self.read_plan()["settings"]), json.loads(json.dumps(settings))
+        # A key that only one of them has came with a release, unless it is one that users add.
+        keys = [key for key in before | now if (key in before and key in now) or _is_the_users(key)]
+        keys = [key for key in keys if not (is_reference(before.get(key)) or is_reference(now.get(key)))]
         changed = [key for key in keys if before.get(key) != now.get(key)]
         if changed and self.finished_problems():
             lines = [f"{self.path} holds another evaluation. Choose another --out, or restore:"]
@@ -88,6 +89,10 @@ class EvaluationFolder:
         return _read_json(self.report_file, "pass@1")
 
 
+def _is_the_users(key: str) -> bool:
+    return meaning(key).start and meaning(key).eval and not has_own_row(key)
+
+
 def _read_json(file: Path, needed: str) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
@@ -102,7 +107,7 @@ def _read_json(file: Path, needed: str) -> dict[str, Any]:
 
 
 def _line(sample: Sample) -> bytes:
-    return (json.dumps(sample, default=str) + "\n").encode()
+    return (redact(json.dumps(sample, default=str)) + "\n").encode()
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

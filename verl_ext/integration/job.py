@@ -2,14 +2,19 @@
 
 from importlib import import_module
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from verl.trainer.main_ppo import TaskRunnerV1, run_ppo
 from verl.utils.device import auto_set_device
 
+from verl_ext.common.secrets import SECRET_KEYS
+from verl_ext.integration.config.compose import environment_references
 from verl_ext.integration.liveness import watched_workers
 
 
 def run_job(config: DictConfig) -> None:
+    # The workers may run on nodes that lack the variables.
+    OmegaConf.update(config, SECRET_KEYS, list(environment_references(config)), force_add=True)
+    OmegaConf.resolve(config)
     auto_set_device(config)
     with watched_workers():
         run_ppo(config, task_runner_class=TaskRunnerV1)

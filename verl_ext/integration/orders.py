@@ -26,6 +26,8 @@ NO_VOTE = "\0no vote"
 TOOL_CALLS, TOOL_ERRORS = "tool_calls_made", "tool_errors"
 # The engine's answer among an update's metrics: the tokens that a rank's passes took since the one before.
 PASSED_TOKENS = "passed_tokens"
+# And those of that update alone, where a token that only goes forward counts a third, as in verl's MFU.
+UPDATE_TOKENS = "update_tokens"
 # The partition of verl's queue in which ranks leave for the trainer what an update showed them.
 NOTES = "verl_ext_notes"
 

@@ -137,6 +137,26 @@ def _no_answer_is_no_vote(metric_utils: ModuleType) -> None:
     _replace(metric_utils, "calc_maj_val", calc_maj_val)
 
 
+def _no_secrets_to_trackers(tracking: ModuleType) -> None:
+    """The trainer hands its whole config, resolved, to wandb and the other trackers."""
+    stock = tracking.Tracking.__init__
+
+    @wraps(stock)
+    def init(
+        self: Any,
+        project_name: str,
+        experiment_name: str,
+        default_backend: Any = "console",
+        config: Any = None,
+    ) -> None:
+        from verl_ext.common.secrets import without_secrets
+
+        safe = without_secrets(config) if isinstance(config, dict) else config
+        stock(self, project_name, experiment_name, default_backend, safe)
+
+    tracking.Tracking.__init__ = init
+
+
 def _cpu_rollout(rollout: ModuleType) -> None:
     """Half of what a rollout engine needs is in a private table."""
 
@@ -193,6 +213,7 @@ PATCHES = (
     ("verl.trainer.ppo.v1.utils", _informed_estimators),
     ("verl.workers.config.actor", _prompt_mean_allowed),
     ("verl.trainer.ppo.metric_utils", _no_answer_is_no_vote),
+    ("verl.utils.tracking", _no_secrets_to_trackers),
     ("verl.workers.rollout", _cpu_rollout),
     ("transfer_queue.interface", _private_queue),
     ("verl.workers.rollout.vllm_rollout.bucketed_weight_transfer", _private_weight_socket),

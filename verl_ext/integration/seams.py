@@ -39,6 +39,7 @@ SEAMS: dict[str, dict[str, str | None]] = {
     "verl.utils.metric.utils": {"Metric.aggregate_dp": "metric_lists"},
     "verl.utils.config": {"validate_config": None},
     "verl.utils.fsdp_utils": {"fsdp2_sharded_save_to_cpu": "model"},
+    "verl.utils.tracking": {"Tracking.__init__": "project_name experiment_name default_backend config"},
     "verl.trainer.ppo.metric_utils": {"calc_maj_val": "data vote_key val_key"},
     "verl.trainer.ppo.v1.utils": {
         "compute_advantage_for_multi_trajectories": (

@@ -32,5 +32,6 @@ def installed(module: str) -> bool:
 
 
 def local_ranks(config: DictConfig) -> int:
-    rollout = config.actor_rollout_ref.rollout
-    return config.trainer.n_gpus_per_node + rollout.nnodes * rollout.n_gpus_per_node
+    rollout, teachers = config.actor_rollout_ref.rollout, config.distillation
+    for_teachers = teachers.nnodes * teachers.n_gpus_per_node if teachers.enabled else 0
+    return config.trainer.n_gpus_per_node + rollout.nnodes * rollout.n_gpus_per_node + for_teachers

@@ -79,6 +79,12 @@ def model_settings(config: DictConfig, download: bool) -> dict[str, Any]:
     return {}
 
 
+def check_reachable(key: str, name: str) -> None:
+    """For a model that a worker loads, which would be the first to find that there is none."""
+    if "://" not in name and not _on_disk(name, "config.json"):
+        _download(name, ["config.json"], key)
+
+
 def text_settings(config: DictConfig, stored: dict[str, Any]) -> dict[str, Any]:
     """Those of `model_settings` that hold for the language model, with the config's overrides."""
     given = plain(config.actor_rollout_ref.model.override_config)
@@ -113,7 +119,7 @@ def _on_disk(name: str, *files: str) -> Path | None:
     return None
 
 
-def _download(name: str, patterns: list[str]) -> Path:
+def _download(name: str, patterns: list[str], key: str = "MODEL_PATH") -> Path:
     try:
         with suppress(HfHubHTTPError):
             return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=_NOT_THE_MODEL))
@@ -123,6 +129,6 @@ def _download(name: str, patterns: list[str]) -> Path:
         return [Path(hf_hub_download(name, file)) for file in ("config.json", *wanted)][0].parent  # noqa: RUF015
     except Exception as error:
         raise UsageError(
-            f"Cannot download MODEL_PATH={name}: {str(error).strip().splitlines()[0]} "
+            f"Cannot download {key}={name}: {str(error).strip().splitlines()[0]} "
             "Check the name and the connection, or give a local folder."
         ) from error

@@ -1,15 +1,17 @@
 """From a launch to a config that is complete, and then checked: for a real start and a dry run alike."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from uuid import uuid4
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_ext.common.overrides import THINKING, flatten, literal, within
 from verl_ext.configs.catalog import group_choices
 from verl_ext.cpu.platform import fastest_dtype
 from verl_ext.integration.config.checks import check_config
-from verl_ext.integration.config.compose import compose_config, plain, with_values
+from verl_ext.integration.config.compose import compose_config, storable, with_values
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.launch.checks.machine import check_machine
 from verl_ext.launch.checks.model import check_model
@@ -18,7 +20,8 @@ from verl_ext.launch.machine import fit_to_machine
 from verl_ext.launch.processes.ray_setup import place
 from verl_ext.launch.user_data import UserData, read_user_data
 from verl_ext.launch.variables import Launch
-from verl_ext.runs.resume import Origin, check_resumable, check_start, earlier_defaults
+from verl_ext.runs.inputs import DATA, Inputs, digest_of, read_inputs, stored_inputs, with_history
+from verl_ext.runs.resume import Origin, check_inputs, check_resumable, check_start, earlier_defaults
 from verl_ext.runs.settings import settings_of_run
 
 
@@ -38,13 +41,22 @@ class Plan:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        return settings_of_run(plain(self.config))
+        return settings_of_run(storable(self.config))
 
     @cached_property
     def origin(self) -> Origin:
         groups = group_choices([f"algorithm={self.launch.algorithm}", *self.launch.overrides])
-        defaults = settings_of_run(plain(compose_config(self.launch.algorithm, groups, fastest_dtype())))
+        defaults = settings_of_run(storable(compose_config(self.launch.algorithm, groups, fastest_dtype())))
         return Origin.of(self.settings, defaults | self.kept, groups, self.launch.named)
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """The rows of TRAIN_FILE are not on the disk yet, so their digests come from memory."""
+        tables = dict(zip(("data.train_files", "data.val_files"), self.data.files.values(), strict=False))
+        flat = {key: value for key, value in flatten(storable(self.config)).items() if key not in tables}
+        return read_inputs(flat) | {
+            f"{DATA}.{key}": digest_of(table.to_pylist()) for key, table in tables.items()
+        }
 
     @property
     def record(self) -> dict[str, Any]:
@@ -54,7 +66,11 @@ class Plan:
             "prompt_template": self.launch.prompt_template,
             "grader_by_data": not self.launch.names_grader,
         }
-        return {"origin": self.origin.section()["origin"] | choices} | plain(self.config)
+        origin = self.origin.section()["origin"] | choices | {"id": uuid4().hex}
+        folder = run_folder(self.config)
+        step = folder.last_checkpoint()
+        before = stored_inputs(folder.read_config()) if step else {}
+        return {"origin": origin, "inputs": with_history(before, self.inputs, step)} | storable(self.config)
 
 
 def completed_config(launch: Launch) -> tuple[DictConfig, list[str]]:
@@ -71,8 +87,15 @@ def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
     config, slower = completed_config(launch)
     folder, kept = run_folder(config), {}
     if resuming and (saved := folder.read_config()) and any(folder.read_metrics()):
+        before = settings_of_run(saved)
+        if before.get(THINKING) != OmegaConf.select(config, THINKING) and not within(THINKING, *launch.named):
+            # Its default follows the response's length, and a run keeps the prompts that it began with.
+            launch = replace(
+                launch, overrides=[*launch.overrides, f"++{THINKING}={literal(before.get(THINKING))}"]
+            )
+            config, slower = completed_config(launch)
         today = Plan(launch, config)
-        kept = earlier_defaults(settings_of_run(saved), today.settings, today.origin)
+        kept = earlier_defaults(before, today.settings, today.origin)
         config = with_values(config, kept)
 
     warnings = [
@@ -88,6 +111,7 @@ def make_plan(launch: Launch, dry_run: bool, resuming: bool = True) -> Plan:
     warnings += [*data.warnings, *check_reward(plan.config, data)]
     if resuming and (folder.path.exists() or folder.checkpoints.exists()):
         check_resumable(folder, plan.settings, plan.origin)
+        warnings += check_inputs(folder, plan.settings, plan.inputs)
     if resuming and config.trainer.resume_mode == "resume_path" and not folder.last_checkpoint():
         check_start(plan.settings)
     return plan

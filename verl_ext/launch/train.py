@@ -23,6 +23,7 @@ from verl_ext.launch.model import count_parameters, local_model, model_settings,
 from verl_ext.launch.plan import Plan, make_plan
 from verl_ext.launch.processes.ray_setup import LocalRay, local_ray
 from verl_ext.launch.running import run_explained
+from verl_ext.launch.trust import remember_training
 from verl_ext.launch.variables import Launch
 from verl_ext.runs.curves import plot_curves
 from verl_ext.runs.folder import RunFolder
@@ -98,6 +99,7 @@ def _begin(plan: Plan, folder: RunFolder, chatter: Chatter) -> None:
             versions[package] = version(package)
     with refusing_os_errors(f"write to {folder.path}", "Free some space."):
         folder.write_config(plan.record, versions)
+        remember_training(folder)
         chatter.send_to(folder.log_file)
         print(f"verl_ext: {describe_loss(plan.config)}", flush=True)
     for path, table in plan.data.files.items():

@@ -12,9 +12,11 @@ import yaml
 from filelock import FileLock, Timeout
 
 from verl_ext.common.files import replacing
+from verl_ext.common.secrets import redact, without_secrets
 from verl_ext.common.wording import printable
 from verl_ext.errors import UsageError, refusing_os_errors
-from verl_ext.runs.checkpoint import SEAL
+from verl_ext.runs.checkpoint import SEAL, find_damage
+from verl_ext.runs.curves import ACCURACY, curve
 from verl_ext.runs.log import Damaged, Metrics, log_line, read_log
 from verl_ext.runs.rollouts import Rollouts
 
@@ -83,7 +85,7 @@ class RunFolder:
         )
 
     def write_config(self, config: Mapping[str, Any], versions: Mapping[str, str]) -> None:
-        content = {"format_version": FORMAT_VERSION, "versions": dict(versions), **config}
+        content = {"format_version": FORMAT_VERSION, "versions": dict(versions), **without_secrets(config)}
         _replace(self.config_file, yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
 
     def read_metrics(self) -> Metrics:
@@ -111,7 +113,7 @@ class RunFolder:
     def warn(self, text: str) -> None:
         """From any of the run's processes. The launcher shows it."""
         with self.warnings_file.open("a", encoding="utf-8") as file:
-            file.write(f"{printable(text)}\n")
+            file.write(f"{printable(redact(text))}\n")
 
     def read_warnings(self) -> list[str]:
         file = self.warnings_file
@@ -119,7 +121,7 @@ class RunFolder:
 
     def save_for_inspection(self, name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
         file = self.inspection / f"{name}.jsonl"
-        _replace(file, "".join(json.dumps(row, default=str) + "\n" for row in rows))
+        _replace(file, "".join(redact(json.dumps(row, default=str)) + "\n" for row in rows))
         return file
 
     def checkpoint(self, step: int) -> Path:
@@ -140,17 +142,27 @@ class RunFolder:
         """The step from which the run goes on, and 0 without one."""
         return max(self.whole_checkpoints(), default=0)
 
-    def chosen_checkpoint(self, step: int | None) -> int:
-        """The step that the user asked for, or else the last."""
+    def best_checkpoint(self) -> int | None:
+        """The step whose validation was best, and of equals the latest."""
+        scores = curve(self.read_metrics(), ACCURACY)
+        validated = [step for step in self.whole_checkpoints() if step in scores]
+        return max(reversed(validated), key=scores.__getitem__, default=None)
+
+    def chosen_checkpoint(self, choice: int | str | None) -> int:
+        """The step of a number, `best` or `last`, once its files have been checked."""
         if not (steps := self.whole_checkpoints()):
             raise UsageError(
                 f"{self.path} has no whole checkpoint. Train on until one is saved: see trainer.save_freq."
             )
-        if step is not None and step not in steps:
-            raise UsageError(
-                f"{self.path} has no checkpoint of step {step}. Choose from: {', '.join(map(str, steps))}."
-            )
-        return steps[-1] if step is None else step
+        known = {str(step): step for step in steps} | {"best": self.best_checkpoint(), "last": steps[-1]}
+        step = known.get("last" if choice is None else str(choice))
+        if step is None:
+            which = "that was validated" if choice == "best" else f"of step {choice}"
+            choices = ", ".join(name for name, number in known.items() if number)
+            raise UsageError(f"{self.path} has no checkpoint {which}. Choose from: {choices}.")
+        if damage := find_damage(self.checkpoint(step), ["actor"]):
+            raise UsageError(f"{damage} Put it back, or choose another --step.")
+        return step
 
     def flush_checkpoint(self, step: int) -> None:
         """To the disk, before its record calls it whole: some file systems report being full only now."""
@@ -177,7 +189,8 @@ class RunFolder:
         return step
 
     def prune_checkpoints(self, keep: int) -> None:
-        for step in self.whole_checkpoints()[:-keep]:
+        """Keep the last ones and the best."""
+        for step in sorted(set(self.whole_checkpoints()[:-keep]) - {self.best_checkpoint()}):
             # Renamed first, so that a kill cannot leave half of it under a name that counts as whole.
             self.checkpoint(step).rename(self.checkpoints / f".pruned_{step}")
         for pruned in self.checkpoints.glob(".pruned_*"):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import yaml
 
+from verl_ext.common.secrets import without_secrets
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.samples import first_and_last_sampled, validation_rows
 from verl_ext.runs.settings import without_location
@@ -19,7 +20,8 @@ def record_run(run: RunFolder, target: Path) -> None:
     draft = RunFolder(target.with_name(f".{target.name}.draft"))
     shutil.rmtree(draft.path, ignore_errors=True)
     draft.validation_file(0).parent.mkdir(parents=True)
-    config = without_location(run.read_config() or {})
+    config = without_location(without_secrets(run.read_config() or {}))
+    config.get("origin", {}).pop("id", None)
     # A line for each section.
     lines = (
         yaml.safe_dump({key: value}, default_flow_style=True, width=sys.maxsize)

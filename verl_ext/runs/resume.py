@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from verl_ext.common.keys import meaning
 from verl_ext.common.overrides import within
+from verl_ext.common.secrets import is_reference
 from verl_ext.errors import UsageError
 from verl_ext.runs.checkpoint import SEAL, find_damage
 from verl_ext.runs.folder import PROMPT_ORDER, SAVED, RunFolder
+from verl_ext.runs.inputs import DATA, Inputs, changed_inputs, stored_inputs
 from verl_ext.runs.log import Metrics
-from verl_ext.runs.settings import CHOSEN, FREE_TO_CHANGE, GROUPS, settings_of_run
+from verl_ext.runs.settings import CHOSEN, GROUPS, settings_of_run
 
 _SHOWN = 8
 # Logged by a run that its epochs end.
@@ -82,6 +85,22 @@ def check_resumable(folder: RunFolder, now: Flat, origin: Origin) -> None:
     _check_last_checkpoint(folder, now)
 
 
+def check_inputs(folder: RunFolder, now: Flat, inputs: Inputs) -> list[str]:
+    """A run that has steps left may go on with repaired code, and its config says so. Returns warnings."""
+    step = folder.last_checkpoint()
+    before = stored_inputs(folder.read_config()) if step else {}
+    finished = step >= last_step(now, folder.read_metrics())
+    if refused := changed_inputs(before, inputs) if finished else changed_inputs(before, inputs, DATA):
+        raise UsageError(
+            f"{folder.path} holds a run with other content in {', '.join(refused)}. "
+            "Set another RUN_DIR, or restore that."
+        )
+    return [
+        f"{name} has changed, and steps 1 to {step} were trained with the earlier one."
+        for name in changed_inputs(before, inputs)
+    ]
+
+
 def _check_log(folder: RunFolder, now: Flat) -> None:
     """A checkpoint that the log has lost would be trained over."""
     if not folder.metrics_file.exists() and any(folder.checkpoints.glob("global_step_*")):
@@ -141,5 +160,5 @@ def earlier_defaults(before: Flat, now: Flat, origin: Origin) -> dict[str, Any]:
 
 
 def _changed(before: Flat, now: Flat) -> list[str]:
-    keys = {**before, **now}
-    return [key for key in keys if before.get(key) != now.get(key) and not FREE_TO_CHANGE.search(key)]
+    keys = [key for key in {**before, **now} if before.get(key) != now.get(key) and meaning(key).fixed]
+    return [key for key in keys if not (is_reference(before.get(key)) or is_reference(now.get(key)))]

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rich.console import Console
 
-from verl_ext.common.overrides import literal
+from verl_ext.common.overrides import by_key, literal
+from verl_ext.common.secrets import is_reference, is_secret
 from verl_ext.common.wording import count, one_line
 from verl_ext.errors import RunFailed, UsageError, unknown_name
 from verl_ext.launch.display.terminal import show_rows
@@ -71,6 +72,8 @@ def conduct_study(file: Path, options: Options, console: Console) -> None:
     client = job_server(options.job_server) if options.job_server and not options.dry_run else None
     # The job server's nodes have the devices and engines, which this machine may lack.
     arms = check_arms(jobs, environ, 0 if options.job_server else gpus, options.dry_run or client is not None)
+    if options.job_server:
+        _check_no_typed_secret(jobs)
     if "accuracy" in study.primary and any(arm.config.trainer.test_freq <= 0 for arm in arms.values()):
         raise UsageError(
             f"The primary metric {study.primary} needs validation. Set trainer.test_freq, or `primary`."
@@ -102,12 +105,22 @@ def conduct_study(file: Path, options: Options, console: Console) -> None:
         raise RunFailed(f"{count(len(failed), 'run')} failed: {names}. The same command tries again.")
 
 
+def _check_no_typed_secret(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        for key, value in by_key(job.recipe.overrides).items():
+            if not is_reference(value) and is_secret(key, value.strip("'\"")):
+                raise UsageError(
+                    f"The job server shows each job's command, and {key} is a secret. "
+                    "Set it to ${oc.env:NAME}, and that variable on the cluster's head node."
+                )
+
+
 def _show_plan(console: Console, study: Study, arms: Arms, state: str) -> None:
     from verl_ext.integration.config.summary import describe_config
 
     plans = {name: describe_config(arm.config, with_seed=False) for name, arm in arms.items()}
     first = next(iter(plans.values()))
-    shared = ("model", "data", "reward", "advantage", "rollout", "length", "ranks")
+    shared = ("model", "data", "reward", "advantage", "rollout", "response", "length", "ranks")
     rows = [("question", one_line(study.description))] if study.description else []
     rows += [(label, first[label]) for label in shared]
     rows += [("seeds", ", ".join(map(str, study.seeds))), ("primary", MEASURES[study.primary].label)]

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from verl_ext.common.keys import meaning
 from verl_ext.common.overrides import by_key, literal
 from verl_ext.errors import UsageError
 from verl_ext.launch.processes.environment import prepare_environment
 from verl_ext.launch.variables import read_launch
 from verl_ext.runs.folder import RunFolder
+from verl_ext.runs.inputs import changed_inputs, stored_inputs
 from verl_ext.runs.log import Damaged
 from verl_ext.runs.resume import check_same_run, last_step
-from verl_ext.runs.settings import DECIDES_THE_START, differing_keys, settings_of_run
+from verl_ext.runs.settings import differing_keys, settings_of_run
 from verl_ext.studies.arms import Recipe
 from verl_ext.studies.file import Study
 
@@ -74,7 +76,7 @@ def check_arms(jobs: Sequence[Job], environ: Mapping[str, str], gpus: int, dry_r
                 raise UsageError(f"In the arm {job.arm}: {error}") from error
     keys = differing_keys([arm.settings for arm in arms.values()])
     schedule = ("trainer.total_training_steps", "trainer.test_freq", "trainer.val_before_train")
-    if unfair := [key for key in keys if DECIDES_THE_START.search(key) or key in schedule]:
+    if unfair := [key for key in keys if meaning(key).start or key in schedule]:
         raise UsageError(
             f"The arms differ in {', '.join(unfair)}, so they would not start alike or be judged alike. "
             "Move that to `base`, or train the runs yourself and use verl-ext compare."
@@ -96,6 +98,11 @@ def finished_folder(job: Job, arms: Arms) -> RunFolder | None:
             before = settings_of_run(saved)
             theirs = {key: before.get(key) for key in before | arm.settings if _NOT_IN_THE_PLAN.search(key)}
             check_same_run(folder, before, arm.settings | theirs | {"seed": job.seed}, arm.origin)
+            if changed := changed_inputs(stored_inputs(saved), arm.inputs):
+                raise UsageError(
+                    f"{folder.path} holds a run with other content in {', '.join(changed)}. "
+                    "Restore that, or give the study another --out and --record."
+                )
             if max(metrics) >= last_step(arm.settings, metrics):
                 return folder
     return None

@@ -37,6 +37,12 @@ OURS = {
         "old_policy": "current",
         "orders": ROWS_LEFT_OUT,
     },
+    "vanilla with every row logged": {
+        "loss_mode": "vanilla",
+        "advantages": SILENT_RANK,
+        "old_policy": "current",
+        "orders": ROWS_LEFT_OUT | {"every_row": True},
+    },
     "cispo with entropy, KL and a NaN": {
         "loss_mode": "cispo",
         "actor": ALL_TERMS,
@@ -72,6 +78,7 @@ def run_experiments(model, folder):
         "steps": (jobs.train_and_save, model, run),
         "resumed": (jobs.resume, model, run),
         "resumed as verl does": (jobs.resume, model, run, "optim.use_checkpoint_opt_param_scheduler=false"),
+        "branched": (jobs.settings_after_loading, model, run, "optim.lr=0.002", "optim.betas=[0.8,0.95]"),
         "sharded steps": (jobs.train_and_save, model, sharded_run, True),
     }
     one = {

@@ -83,6 +83,16 @@ def resume(model, run, *overrides):
     return _step(worker)
 
 
+def settings_after_loading(model, run, *overrides):
+    from megatron_on_cpu.transformer_engine_stand_in import loadable_adam
+    from megatron_on_cpu.worker import launcher_config, megatron_worker
+
+    worker = megatron_worker(launcher_config(model, *TRAINING, *overrides))
+    with loadable_adam(worker.engine.optimizer):
+        worker.load_checkpoint(str(RunFolder(run).checkpoint(2) / "actor"))
+    return {(group["lr"], *group["betas"]) for group in worker.engine.optimizer.param_groups}
+
+
 def export_with_megatron(run):
     from megatron.core import parallel_state
 
@@ -99,7 +109,7 @@ def export_with_megatron(run):
         # It builds the device's name from an index.
         mock.patch("verl.utils.megatron_utils.get_device_id", return_value=0),
     ):
-        export(run, None, None)
+        export(run, None, None, trust=True)
     return run / "export" / "step_2"
 
 

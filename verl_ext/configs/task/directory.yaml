@@ -9,9 +9,6 @@ data:
   # With room for a chat template that describes the tool.
   max_prompt_length: 384
   max_response_length: 64
-  apply_chat_template_kwargs:
-    # Qwen3's thinking does not fit the response budget.
-    enable_thinking: false
 
 trainer:
   total_training_steps: 10

@@ -7,6 +7,3 @@ verl_ext:
 data:
   max_prompt_length: 512
   max_response_length: 128
-  apply_chat_template_kwargs:
-    # Qwen3's thinking does not fit the response budget.
-    enable_thinking: false

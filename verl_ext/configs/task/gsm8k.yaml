@@ -9,6 +9,3 @@ data:
     gsm8k_source: openai/gsm8k
   max_prompt_length: 512
   max_response_length: 1024
-  apply_chat_template_kwargs:
-    # Qwen3's thinking does not fit the response budget.
-    enable_thinking: false

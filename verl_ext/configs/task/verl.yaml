@@ -2,6 +2,8 @@
 # For `verl-ext train verl` on a script's own data.train_files: the sizes that the script counts on.
 data:
   train_batch_size: 1024
+  apply_chat_template_kwargs:
+    enable_thinking: null
 
 actor_rollout_ref:
   actor:
@@ -12,4 +14,5 @@ trainer:
   total_epochs: 30
   total_training_steps: null
   test_freq: -1
-  save_freq: -1
+  # verl always saves the last step too, so this saves that one alone.
+  save_freq: 1000000000

@@ -142,6 +142,8 @@ def _conflicts(config: DictConfig) -> Iterator[str]:
         yield "gae takes its values from a critic. Remove critic.enable=false."
     if config.reward.reward_model.enable and config.reward.reward_model.rollout.get("name", "???") == "???":
         yield "A reward model needs an engine. Set reward.reward_model.rollout.name to vllm or sglang."
+    if config.distillation.enabled and config.trainer.device == "cpu":
+        yield "A teacher needs vLLM or SGLang, on GPUs. Set DEVICE=gpu, or distillation.enabled=false."
     chunk, refills = (
         config.data.get("gen_batch_size"),
         is_async(config) or config.algorithm.filter_groups.enable,
@@ -171,6 +173,9 @@ def _run_verls_checks(config: DictConfig) -> None:
         section = "actor_rollout_ref.ref"
         ref = config.actor_rollout_ref.ref
         omega_conf_to_dataclass(ref.get("megatron") or ref.fsdp_config)
+        section = "distillation"
+        if config.distillation.enabled:
+            omega_conf_to_dataclass(config.distillation)
     except Exception as error:
         raise UsageError(f"verl refuses {section}: {root_cause(error)}") from error
 

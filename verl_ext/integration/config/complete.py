@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from transformers import PretrainedConfig
 from verl.trainer.ppo.utils import need_reference_policy
 
-from verl_ext.common.overrides import ACTOR, ROLLOUT
+from verl_ext.common.overrides import ACTOR, ROLLOUT, THINKING, within
 from verl_ext.common.user_code import absolute, load_module
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.config.facts import (
@@ -25,6 +25,7 @@ from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS, OpenPolicyLos
 from verl_ext.integration.loss.selection import NEED_SUMS, recipe_of
 from verl_ext.released import current_path
 
+_ROOM_FOR_THINKING = 2048
 _CRITICS_MODEL = (
     "override_config.attn_implementation",
     "use_remove_padding",
@@ -99,6 +100,15 @@ def complete_actor(config: DictConfig, named: Collection[str]) -> None:
             actor.use_kl_loss, actor.kl_loss_coef = True, 0.0
     if has_critic(config) and config.critic.loss_agg_mode == "prompt-mean":
         config.critic.loss_agg_mode = known_to_verl(config.critic.loss_agg_mode)
+
+
+def choose_thinking(config: DictConfig, named: Collection[str]) -> None:
+    """Thinking is off where it would not fit the response. Otherwise, and with null, the template decides."""
+    options, length = config.data.apply_chat_template_kwargs, config.data.max_response_length
+    has_room = isinstance(length, int) and length >= _ROOM_FOR_THINKING
+    chosen = any(within(THINKING, key) for key in named)
+    if options.get("enable_thinking") is None or (has_room and not chosen):
+        options.pop("enable_thinking", None)
 
 
 def unfuse_other_optimizers(optim: DictConfig, named: Collection[str]) -> None:

@@ -1,8 +1,7 @@
 """Compose a run's config: verl's, our groups, the overrides, and the values that follow from those."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from copy import deepcopy
-from difflib import get_close_matches
 from typing import Any
 
 from hydra import compose, initialize_config_dir, initialize_config_module
@@ -11,12 +10,22 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, open_dict, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from verl_ext.common.keys import did_you_mean, has_own_row
 from verl_ext.common.overrides import ACTOR, by_key, flatten
-from verl_ext.configs.catalog import CONFIG_DIR, group_choices, group_settings
+from verl_ext.common.secrets import (
+    SHORTEST,
+    is_secret,
+    remember_secret,
+    remember_secrets,
+    stays_a_reference,
+    without_secrets,
+)
+from verl_ext.configs.catalog import CONFIG_DIR, group_settings
 from verl_ext.configs.settings import default_section, read_settings
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.checks import check_values
 from verl_ext.integration.config.complete import (
+    choose_thinking,
     complete_actor,
     complete_estimator,
     complete_paths,
@@ -46,9 +55,16 @@ def compose_config(algorithm: str, overrides: Sequence[str], cpu_dtype: str) -> 
             complete_actor(config, named)
             unfuse_other_optimizers(config.actor_rollout_ref.actor.optim, named)
             complete_estimator(config, named)
+            choose_thinking(config, named)
+        references = environment_references(config)
         OmegaConf.resolve(config)
     except OmegaConfBaseException as error:
-        raise UsageError(f"Cannot work out {error.full_key}: {str(error).splitlines()[0]}") from error
+        cause = str(error).splitlines()[0]
+        remedy = " Set that variable, or give the key as an override." if "Environment var" in cause else ""
+        raise UsageError(f"Cannot work out {error.full_key}: {cause}{remedy}") from error
+    remember_config(config, references)
+    for key, reference in references.items():
+        OmegaConf.update(config, key, reference, merge=False)
     # Nothing can be derived from a size that is no number.
     check_values(config)
     derive_sizes(config, named)
@@ -67,6 +83,33 @@ def plain(config: DictConfig) -> dict[str, Any]:
     return OmegaConf.to_container(config, resolve=True)  # type: ignore[return-value]
 
 
+def storable(config: DictConfig) -> dict[str, Any]:
+    """What may be stored or shown of a config: references to the environment stay, and secrets go."""
+    return without_secrets(_unresolved(config))
+
+
+def environment_references(config: DictConfig) -> dict[str, Any]:
+    flat = flatten(_unresolved(config))
+    return {key: value for key, value in flat.items() if stays_a_reference(key, value)}
+
+
+def remember_config(config: DictConfig, referring_keys: Iterable[str]) -> None:
+    """Keep its secrets out of this process's messages."""
+    remember_secrets(resolved := plain(config))
+    for key in referring_keys:
+        value = OmegaConf.select(config, key)
+        # A variable such as HOME also stands in the run's paths, which must stay readable.
+        in_settings = (
+            str(value) in str(other) for name, other in flatten(resolved).items() if has_own_row(name)
+        )
+        if isinstance(value, str) and len(value) >= SHORTEST and not any(in_settings):
+            remember_secret(value)
+
+
+def _unresolved(config: DictConfig) -> dict[str, Any]:
+    return OmegaConf.to_container(config)  # type: ignore[return-value]
+
+
 def compose_stock(overrides: Sequence[str]) -> DictConfig:
     """What `python -m verl.trainer.main_ppo` composes."""
     with initialize_config_module("verl.trainer.config", version_base=None):
@@ -78,8 +121,10 @@ def _compose(overrides: list[str]) -> DictConfig:
         try:
             return compose("train", overrides)
         except OverrideParseException as error:
+            key, _, value = error.override.partition("=")
+            shown = key if is_secret(key, value) else error.override
             raise UsageError(
-                f"Cannot read the override {error.override}. Write KEY=VALUE, and quote a value "
+                f"Cannot read the override {shown}. Write KEY=VALUE, and quote a value "
                 "that has special characters twice, as in \"KEY='a, b'\"."
             ) from error
         except MissingConfigException as error:
@@ -96,8 +141,4 @@ def _explain(error: HydraException, overrides: list[str]) -> str:
     key = message.split("'")[1]
     if ".megatron." in key and "backend=megatron" not in overrides:
         return f"{key} is a key of Megatron's. Set TRAIN_BACKEND=megatron, or remove it."
-    known = flatten(OmegaConf.to_container(compose("train", group_choices(overrides))))  # type: ignore[arg-type]
-    same_ending = sorted((name for name in known if name.endswith(f".{key}")), key=lambda n: "actor" not in n)
-    nearest = same_ending or get_close_matches(key, known, n=1, cutoff=0.8)
-    hint = f" Did you mean {nearest[0]}?" if nearest else ""
-    return f"The config has no key {key}.{hint} To add a new key, write +{key}=VALUE."
+    return f"The config has no key {key}.{did_you_mean(key)} To add a new key, write +{key}=VALUE."

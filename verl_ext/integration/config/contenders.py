@@ -1,6 +1,5 @@
 """From the configs of several algorithms, that of one job which serves them all and follows the first."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import asdict
 
@@ -8,6 +7,7 @@ from omegaconf import DictConfig
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, POLICY_LOSS_REGISTRY
 from verl.trainer.ppo.utils import need_reference_policy
 
+from verl_ext.common.keys import meaning
 from verl_ext.common.overrides import ACTOR, first_of, flatten
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.compose import plain, with_values
@@ -19,15 +19,6 @@ from verl_ext.integration.loss.config import OWN_KEYS, STOCK_KEYS
 from verl_ext.runs.settings import differing_keys
 
 CONTENDERS, NOTES_FILE = "verl_ext.contenders", "updates.json"
-# What decides a gradient once the rollout, its rewards and the weights are given.
-_FOLLOWED = re.compile(
-    rf"""
-    ^{ACTOR}\.(policy_loss\.|loss_|clip_ratio|tau_|use_kl_loss|kl_loss_|entropy_coeff|calculate_entropy)
-    | ^algorithm\.(?!filter_groups|rollout_correction\.(?!bypass_mode)|use_kl_in_reward|kl_)
-    | ^critic\.loss_
-    """,
-    re.VERBOSE,
-)
 
 
 def registered() -> dict[str, str]:
@@ -55,7 +46,7 @@ def check_contenders(configs: Mapping[str, DictConfig]) -> list[str]:
                 f"{name}'s estimator needs a pass that {leader} does not make. Name {name} first."
             )
         keys = differing_keys([flatten(plain(one)) for one in (first, config)], training_only=True)
-        if ignored := [key for key in keys if not _FOLLOWED.search(key)]:
+        if ignored := [key for key in keys if not meaning(key).loss]:
             warnings.append(
                 f"the rollout, its rewards and the updates are {leader}'s, "
                 f"so {name} goes without its own {first_of(ignored)}."

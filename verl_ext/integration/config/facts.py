@@ -70,9 +70,14 @@ def has_critic(config: DictConfig) -> bool:
     return need_critic(config)
 
 
-def logs_every_row(config: DictConfig) -> bool:
-    settings = read_settings(config)
-    return bool(settings.use_savings) if settings.log_every_row is None else settings.log_every_row
+def other_models(config: DictConfig) -> dict[str, str]:
+    """The critic, the reward model and the teachers that the run has, by their keys."""
+    models = {"critic.model.path": config.critic.model.path} if has_critic(config) else {}
+    if config.reward.reward_model.enable:
+        models["reward.reward_model.model_path"] = config.reward.reward_model.model_path
+    for name, teacher in config.distillation.teacher_models.items() if config.distillation.enabled else ():
+        models[f"distillation.teacher_models.{name}.model_path"] = teacher.model_path
+    return {key: str(path) for key, path in models.items() if path}
 
 
 def is_async(config: DictConfig) -> bool:

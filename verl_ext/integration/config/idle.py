@@ -1,23 +1,16 @@
 """Settings that a user gave, and that do nothing in this run, or not what they seem to."""
 
-import re
 from collections.abc import Collection, Iterator
-from functools import cache
-from pathlib import Path
 
-import verl
 from omegaconf import DictConfig
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
-import verl_ext
+from verl_ext.common.keys import did_you_mean, is_read
 from verl_ext.common.overrides import ACTOR, ROLLOUT, first_of, within
+from verl_ext.configs.catalog import choices
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.config.facts import PART_KEYS, is_async, selected_estimator, selected_objective
 
-# Their keys go to another library, or to the user's own code.
-_PASSED_ON = re.compile(
-    r"^verl_ext\.|(_kwargs|_options|override_\w+|_config|\.policy_loss|teacher_models)\.|^[^.]*$"
-)
 _GPU_ENGINES_OWN = "gpu_memory_utilization enforce_eager enable_chunked_prefill max_num_batched_tokens"
 _GPU_ENGINES_OWN += " max_model_len quantization cudagraph_capture_sizes layered_summon"
 
@@ -29,9 +22,9 @@ def idle_settings(config: DictConfig, named: Collection[str]) -> Iterator[str]:
         if applies and (keys := [key for key in left if within(key, *sections)]):
             left = [key for key in left if key not in keys]
             yield f"no effect from {first_of(keys)}: {reason}."
-    added = (key for key in left if not _PASSED_ON.search(key))
-    if unread := [key for key in added if not all(map(_is_in_the_source, key.split(".")))]:
-        yield f"no effect from {first_of(unread)}, unless your own code reads it."
+    for key in left:
+        if not is_read(key) and not choices(key):
+            yield f"no effect from {key}, unless your own code reads it.{did_you_mean(key)}"
     yield from _surprises(config)
 
 
@@ -91,13 +84,3 @@ def _surprises(config: DictConfig) -> Iterator[str]:
         yield f"a row without an agent_name gets one turn. Set {ROLLOUT}.agent.default_agent_loop=tool_agent."
     if config.trainer.save_freq <= 0 and not read_settings(config).study:
         yield f"trainer.save_freq={config.trainer.save_freq} saves no checkpoint, not even of the last step."
-
-
-def _is_in_the_source(word: str) -> bool:
-    return word.encode() in _source()
-
-
-@cache
-def _source() -> bytes:
-    folders = (Path(str(package.__file__)).parent for package in (verl, verl_ext))
-    return b"".join(file.read_bytes() for folder in folders for file in folder.rglob("*.py"))

@@ -30,6 +30,9 @@ def complete_and_check(config: DictConfig) -> None:
     if config.actor_rollout_ref.actor.get("policy_loss") is None:
         return
     select_loss(config, named, default_loss="vanilla")
+    if _has_our_trainer(config):
+        # A dry run's command refers to secrets there, and verl would hand Ray the reference as text.
+        OmegaConf.resolve(config.ray_kwargs)
     if "verl_ext" in config and not _has_our_trainer(config):
         _select_savings(config)
     check_parts(config)

@@ -6,7 +6,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.common.overrides import flatten, literal
-from verl_ext.integration.config.compose import compose_stock, plain
+from verl_ext.common.secrets import is_reference
+from verl_ext.integration.config.compose import compose_stock, storable
 
 _ABSENT = object()
 
@@ -16,20 +17,21 @@ def plain_overrides(config: DictConfig) -> list[str]:
     groups = [] if config.model_engine == "dp" else [f"model_engine={config.model_engine}"]
     stock = compose_stock(groups)
     unresolved = flatten(OmegaConf.to_container(stock))  # type: ignore[arg-type]
-    wanted = flatten(plain(config))
+    wanted = flatten(storable(config))
     overrides = {}
     # Interpolated keys come last: most follow the keys that they point at, and need no override.
     for key in sorted(wanted, key=lambda key: "${" in str(unresolved.get(key))):
         if wanted[key] != "???" and _read(stock, key) != wanted[key]:
-            OmegaConf.update(stock, key, wanted[key], force_add=True)
+            # A reference may name a variable that is not set here.
+            OmegaConf.update(stock, key, None if is_reference(wanted[key]) else wanted[key], force_add=True)
             overrides[key] = f"{'' if key in unresolved else '++'}{key}={literal(wanted[key])}"
     return [*groups, *(overrides[key] for key in sorted(overrides))]
 
 
 def plain_command(config: DictConfig) -> str:
-    variables = config.ray_kwargs.ray_init.runtime_env.get("env_vars", {})
+    variables = storable(config)["ray_kwargs"]["ray_init"]["runtime_env"].get("env_vars", {})
     start = [
-        *(f"{name}={shlex.quote(value)}" for name, value in variables.items()),
+        *(f"{name}={shlex.quote(value)}" for name, value in variables.items() if not is_reference(value)),
         "python -m verl.trainer.main_ppo",
     ]
     return " \\\n  ".join([" ".join(start), *map(shlex.quote, plain_overrides(config))])

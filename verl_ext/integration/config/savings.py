@@ -6,7 +6,6 @@ from dataclasses import asdict, replace
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.configs.settings import NO_SAVINGS, Savings, read_settings
-from verl_ext.integration.config.facts import logs_every_row
 from verl_ext.integration.config.sizes import sequence_parallel_size
 from verl_ext.integration.loss.selection import recipe_of
 from verl_ext.integration.loss.traits import traits_of
@@ -73,7 +72,6 @@ def _obstacles(
     yield _PACKING, megatron, "Megatron's engine runs its own attention and head"
     yield _ZERO, megatron and experts, "Megatron's routers may learn from every row"
     yield _OLD + _ZERO, megatron and dynamic, "dynamic context parallelism deals the rows itself"
-    yield _ZERO, megatron and logs_every_row(config), "under Megatron, only a trained row can be logged"
     yield engine, model.get("output_router_logits"), "the router's loss needs every token"
     yield engine, sequence_parallel_size(config) > 1, "sequence parallelism splits the tokens itself"
 

@@ -13,6 +13,7 @@ from verl.workers.engine import EngineRegistry
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngineWithValueHead
 
 from verl_ext.common.swapping import swap
+from verl_ext.integration.engine.optimizer import keeping_settings
 from verl_ext.integration.engine.skips import Loss
 from verl_ext.integration.loss.metric import WindowMetric
 
@@ -27,6 +28,10 @@ class Critic(FSDPEngineWithValueHead):
             if "flash" not in self.model_config.hf_config._attn_implementation:
                 swap(building, models, "load_valuehead_model", _load)
             return super()._build_module()
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with keeping_settings(self.optimizer, self.lr_scheduler):
+            super().load_checkpoint(*args, **kwargs)
 
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
         return super().train_batch(data, partial(_weighted_by_tokens, loss_function))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from verl.model_merger.base_model_merger import ModelMergerConfig
 from verl.model_merger.fsdp_model_merger import FSDPModelMerger
 from verl.model_merger.output_validation import validate_hf_model_output
@@ -32,6 +33,25 @@ def merge_checkpoint(checkpoint: Path, target: Path, config: Mapping[str, Any]) 
     else:
         # Such a checkpoint holds neither the model's config nor its tokenizer.
         _merge_megatron_shards(merging("megatron", hf_model_config_path=model["path"]))
+    _stop_as_in_training(target, model["trust_remote_code"])
+
+
+def _stop_as_in_training(folder: Path, trusted: bool) -> None:
+    """A rollout ends at the tokenizer's end token too, and `generate` knows only the generation config's."""
+    if (folder / "generation_config.json").exists():
+        generation = GenerationConfig.from_pretrained(folder)
+    else:
+        generation = GenerationConfig.from_model_config(
+            AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+        )
+    listed = (
+        generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    )
+    end = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted).eos_token_id
+    if end is not None and end not in listed:
+        generation.eos_token_id = [token for token in (*listed, end) if token is not None]
+        # `save_pretrained` refuses sampling settings that many published models have.
+        generation.to_json_file(folder / "generation_config.json")
 
 
 def _fold_in_adapter(folder: Path, trusted: bool) -> None:
@@ -40,7 +60,6 @@ def _fold_in_adapter(folder: Path, trusted: bool) -> None:
     if not adapter.is_dir():
         return
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
 
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, trust_remote_code=trusted)
     PeftModel.from_pretrained(base, adapter).merge_and_unload().bfloat16().save_pretrained(folder)

@@ -30,12 +30,13 @@ from verl_ext.integration.engine.batches import (
 )
 from verl_ext.integration.engine.gradient import Gradient
 from verl_ext.integration.engine.one_rank import without_gathering
+from verl_ext.integration.engine.optimizer import keeping_settings
 from verl_ext.integration.engine.packed_model import PackedModel, remember_forward
 from verl_ext.integration.engine.packing_check import find_fault
 from verl_ext.integration.engine.skips import Loss
 from verl_ext.integration.engine.twin import Blueprint
 from verl_ext.integration.engine.update import Updates
-from verl_ext.integration.orders import PASSED_TOKENS, Orders
+from verl_ext.integration.orders import PASSED_TOKENS, UPDATE_TOKENS, Orders
 from verl_ext.packing.layout import Packing
 from verl_ext.runs.folder import RunFolder
 
@@ -49,6 +50,7 @@ class Engine(FSDPEngineWithLMHead):
 
     _packed_inputs: dict[str, Any] | None = None
     _warned = False
+    _update_tokens = 0.0
 
     def _build_module(self) -> nn.Module:
         # verl leaves a LoRA adapter's first weights to chance, so no two runs would start alike.
@@ -61,11 +63,17 @@ class Engine(FSDPEngineWithLMHead):
         self._tokens_by_step: Counter[int] = Counter()
         return module
 
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with keeping_settings(self.optimizer, self.lr_scheduler):
+            super().load_checkpoint(*args, **kwargs)
+
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
         scaling = getattr(self, "scaler", None) is not None and self.scaler.get_scale() > 1
+        self._update_tokens = 0.0
         outputs = self._updates.make(data, loss_function, scaling)
         if step := Orders.of(data).step:
             outputs["metrics"][PASSED_TOKENS] = [self._tokens_by_step.pop(step)]
+            outputs["metrics"][UPDATE_TOKENS] = [self._update_tokens]
         return outputs
 
     def gradient(self, stepped: bool) -> Gradient:
@@ -113,7 +121,9 @@ class Engine(FSDPEngineWithLMHead):
             ):
                 return super(Engine, self).forward_backward_batch(part, loss_function, forward_only)
 
-        outputs = [run(rows, True) for rows in watched]
+        # In training mode, activation offloading would wait for a backward pass that never comes.
+        with _in_eval_mode(self.module) if watched else nullcontext():
+            outputs = [run(rows, True) for rows in watched]
         # At least one pass: the optimizer still steps on a gradient of 0.
         *earlier, last = batches or [[]]
         outputs += [*(run(rows, forward_only, last=False) for rows in earlier), run(last, forward_only)]
@@ -123,6 +133,7 @@ class Engine(FSDPEngineWithLMHead):
         packed = self._packed_inputs
         tokens = packed["input_ids"] if packed else micro_batch["input_ids"].values()
         self._tokens_by_step[Orders.of(micro_batch).step] += tokens.numel()
+        self._update_tokens += tokens.numel() / (1 if torch.is_grad_enabled() else 3)
         return (packed, {}) if packed else super().prepare_model_inputs(micro_batch)
 
     def prepare_model_outputs(
@@ -196,6 +207,16 @@ class CpuEngine(Engine):
 
     def to(self, device: str, model: bool = True, optimizer: bool = True, grad: bool = True) -> None:
         """Device and host are the same memory."""
+
+
+@contextmanager
+def _in_eval_mode(module: nn.Module) -> Iterator[None]:
+    training = module.training
+    module.eval()
+    try:
+        yield
+    finally:
+        module.train(training)
 
 
 def _in_the_engine(savings: Savings) -> bool:

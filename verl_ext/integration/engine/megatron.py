@@ -11,27 +11,39 @@ import torch.distributed as dist
 from tensordict import TensorDict
 from verl.utils.device import get_device_id
 from verl.workers.engine.base import EngineRegistry
-from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
+from verl.workers.engine.megatron.transformer_impl import (
+    MegatronEngineWithLMHead,
+    MegatronEngineWithValueHead,
+)
 
-from verl_ext.integration.engine.batches import in_window, with_advantage, with_stubs
+from verl_ext.integration.engine.batches import in_window, merged, with_advantage, with_stubs
 from verl_ext.integration.engine.gradient import Gradient
+from verl_ext.integration.engine.optimizer import keeping_megatron_settings
 from verl_ext.integration.engine.skips import Loss
 from verl_ext.integration.engine.update import Updates
-from verl_ext.integration.orders import PASSED_TOKENS, Orders
+from verl_ext.integration.orders import PASSED_TOKENS, UPDATE_TOKENS, Orders
 
 
 @EngineRegistry.register("language_model", "megatron", device="cuda", vendor="verl_ext")
 class Engine(MegatronEngineWithLMHead):
+    _update_tokens = 0.0
+
     def initialize(self) -> None:
         super().initialize()
         self._updates = Updates(self, super().train_batch)
         self._tokens_by_step: Counter[int] = Counter()
 
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with keeping_megatron_settings(self.optimizer, self.lr_scheduler):
+            super().load_checkpoint(*args, **kwargs)
+
     def train_batch(self, data: TensorDict, loss_function: Loss) -> Any:
+        self._update_tokens = 0.0
         outputs = self._updates.make(data, loss_function, bool(self.optimizer.get_loss_scale() > 1))
         tokens = self._tokens_by_step.pop(step := Orders.of(data).step)
         if step and self.is_mp_src_rank_with_outputs():
             outputs["metrics"][PASSED_TOKENS] = [tokens]
+            outputs["metrics"][UPDATE_TOKENS] = [self._update_tokens]
         return outputs
 
     def gradient(self, stepped: bool) -> Gradient:
@@ -45,14 +57,31 @@ class Engine(MegatronEngineWithLMHead):
 
     def forward_backward_batch(self, data: TensorDict, loss_function: Any, forward_only: bool = False) -> Any:
         orders = Orders.of(data)
-        if orders.savings.zero_advantage_rows and not (forward_only or orders.every_row):
-            trained = with_advantage(data)
-            counts = torch.tensor([int(data["loss_mask"].sum()), sum(trained)], device=get_device_id())
-            dist.all_reduce(counts, group=self.get_data_parallel_group())
-            # The normaliser stays the whole window's.
-            window = {"batch_num_tokens": int(counts[0]), **replace(orders, silent=not counts[1]).for_batch()}
-            data, loss_function = with_stubs(data, trained), partial(in_window, loss_function, window)
-        self._tokens_by_step[orders.step] += data["input_ids"].values().numel()
+        if forward_only or not orders.savings.zero_advantage_rows:
+            return self._run(data, loss_function, forward_only)
+        trained = with_advantage(data)
+        untrained = [not row for row in trained]
+        counts = torch.tensor(
+            [int(data["loss_mask"].sum()), sum(trained), sum(untrained)], device=get_device_id()
+        )
+        dist.all_reduce(counts, group=self.get_data_parallel_group())
+        tokens, trained_rows, untrained_rows = counts.tolist()
+        # The normaliser stays the whole window's.
+        silent = not (trained_rows or orders.every_row)
+        window = {"batch_num_tokens": tokens, **replace(orders, silent=silent).for_batch()}
+        loss_function = partial(in_window, loss_function, window)
+        outputs = []
+        if orders.every_row and untrained_rows:
+            with torch.no_grad():
+                outputs.append(self._run(with_stubs(data, untrained), loss_function, True))
+        outputs.append(self._run(with_stubs(data, trained), loss_function, False))
+        # Only a pipeline's last stage has results.
+        return merged(outputs, []) if outputs[-1] else outputs[-1]
+
+    def _run(self, data: TensorDict, loss_function: Any, forward_only: bool) -> Any:
+        tokens = data["input_ids"].values().numel()
+        self._tokens_by_step[Orders.of(data).step] += tokens
+        self._update_tokens += tokens / (3 if forward_only else 1)
         return super().forward_backward_batch(data, loss_function, forward_only)
 
     def optimizer_step(self) -> float:
@@ -65,3 +94,10 @@ class Engine(MegatronEngineWithLMHead):
             return super().optimizer_step()
         finally:
             del self.optimizer.prepare_grads
+
+
+@EngineRegistry.register("value_model", "megatron", device="cuda", vendor="verl_ext")
+class Critic(MegatronEngineWithValueHead):
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with keeping_megatron_settings(self.optimizer, self.lr_scheduler):
+            super().load_checkpoint(*args, **kwargs)

@@ -71,10 +71,14 @@ def copy_column(batch: KVBatchMeta, source: str, target: str) -> None:
     tq.kv_batch_put(batch.keys, batch.partition_id, fields=tu.get_tensordict({target: column}))
 
 
-def store_truncation(batch: KVBatchMeta, is_truncated: Callable[[int, Tensor], bool]) -> None:
+def truncated(batch: KVBatchMeta, is_truncated: Callable[[int, Tensor], bool]) -> list[bool]:
     """`is_truncated` takes a row's length with its prompt, and its response."""
     rows = zip(batch.tags, _read(batch.keys, batch, ["responses"]), strict=True)
-    flags = torch.tensor([is_truncated(tag["seq_len"], response) for tag, (_, response) in rows])
+    return [is_truncated(tag["seq_len"], response) for tag, (_, response) in rows]
+
+
+def store_truncation(batch: KVBatchMeta, is_truncated: Callable[[int, Tensor], bool]) -> None:
+    flags = torch.tensor(truncated(batch, is_truncated))
     tq.kv_batch_put(batch.keys, batch.partition_id, fields=tu.get_tensordict({COLUMNS["truncated"]: flags}))
 
 

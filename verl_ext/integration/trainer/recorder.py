@@ -11,6 +11,7 @@ class Recorder:
 
     def __init__(self, folder: RunFolder, keep: int | None, check_workers: Callable[[], None]) -> None:
         self._folder, self._keep, self._check_workers = folder, keep, check_workers
+        self.prompt_order: dict[str, object] | None = None
 
     def log(self, data: Mapping[str, object], step: int) -> None:
         # A step that lost rollouts to a dead worker must not become the one to go on from.
@@ -19,7 +20,7 @@ class Recorder:
             self._folder.flush_checkpoint(step)
         self._folder.append_metrics(step, data)
         if SAVED in data:
-            seal(self._folder.checkpoint(step))
+            seal(self._folder.checkpoint(step), self.prompt_order)
         if self._keep and SAVED in data:
             self._folder.prune_checkpoints(self._keep)
 

@@ -29,11 +29,8 @@ class Sampling:
     def end_step(self) -> None:
         self._drawn = 0
 
-    def measure(self, lengths: Sequence[int], validating: bool) -> dict[str, float]:
-        """verl's clip_ratio counts the batch's longest responses, however short they are."""
-        self._validation_lengths += lengths if validating else []
-        cut = [length >= self._data.max_response_length for length in lengths if not validating]
-        return {"response_length/truncated_frac": fmean(cut)} if cut else {}
+    def add_validation(self, lengths: Sequence[int]) -> None:
+        self._validation_lengths += lengths
 
     def end_validation(self) -> dict[str, float]:
         lengths, self._validation_lengths = self._validation_lengths, []

@@ -21,7 +21,7 @@ from verl_ext.integration.config.own_script import WITH_SAVINGS
 from verl_ext.integration.config.parts import bypasses_old_policy
 from verl_ext.integration.config.savings import allowed_savings
 from verl_ext.integration.loss.selection import NEED_SUMS, recipe_of
-from verl_ext.integration.orders import PASSED_TOKENS
+from verl_ext.integration.orders import PASSED_TOKENS, UPDATE_TOKENS
 from verl_ext.integration.seams import require_seams
 from verl_ext.integration.trainer import queue
 from verl_ext.integration.trainer.tally import TokenTally
@@ -129,6 +129,9 @@ class SavingTrainer(PPOTrainer):
         passed = metrics.pop(f"actor/{PASSED_TOKENS}", None)
         lengths = {key: row.length for key, row in self._rows.items()}
         self._tally.add(lengths, scoring.to_score if scoring else batch.keys, self._ranks, passed)
+        if (in_an_update := metrics.pop(f"actor/{UPDATE_TOKENS}", None)) is not None:
+            # verl has counted every token of every row.
+            metrics["perf/mfu/actor"] *= self._tally.share_of_updates(lengths, self._ranks, in_an_update)
         # verl's own engine, which counts no tokens, stores nothing either.
         stores = passed is not None
         with_old_policy = entropies.scored + entropies.found if stores else entropies.scored

@@ -1,9 +1,12 @@
 """The launchers' trainer: what it adds to the savings, in the order in which verl calls it."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +16,8 @@ from verl.trainer.ppo.v1 import PPOTrainerSeparateAsync, PPOTrainerSync, registe
 from verl.utils import tensordict_utils as tu
 from verl.utils.debug import marked_timer
 
+from verl_ext.common.secrets import SECRET_KEYS
+from verl_ext.common.swapping import swap
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.config.attention import (
     NO_FLASH_ATTN,
@@ -21,6 +26,7 @@ from verl_ext.integration.config.attention import (
     workers_have_flash_attn,
 )
 from verl_ext.integration.config.complete import fit_to_context, name_key_value_heads
+from verl_ext.integration.config.compose import remember_config
 from verl_ext.integration.config.facts import (
     guard_settings,
     recording_settings,
@@ -43,6 +49,7 @@ from verl_ext.integration.trainer.saving import Logged, SavingTrainer
 from verl_ext.integration.trainer.tools import ToolUse
 from verl_ext.integration.trainer.validation import for_metrics, for_saving, pass_rates
 from verl_ext.rewards import guard
+from verl_ext.runs.checkpoint import read_manifest
 from verl_ext.runs.resume import STEPS_PER_EPOCH
 
 _RECORDING = "record_rollouts"
@@ -52,6 +59,7 @@ class Trainer(SavingTrainer):
     by_prompt = True
 
     def __init__(self, config: DictConfig) -> None:
+        remember_config(config, OmegaConf.select(config, SECRET_KEYS, default=()))
         self._settings, self._folder = read_settings(config), run_folder(config)
         self._folder.path.mkdir(parents=True, exist_ok=True)
         self._recorder = Recorder(self._folder, config.trainer.max_actor_ckpt_to_keep, check_workers)
@@ -87,8 +95,12 @@ class Trainer(SavingTrainer):
 
         def sample_and_measure(**arguments: Any) -> tuple[KVBatchMeta, Logged]:
             batch, metrics = sample(**arguments)
-            tokens = [tag["response_len"] for tag in batch.tags]
-            return batch, metrics | self._sampling.measure(tokens, arguments["partition_id"] == "val")
+            if arguments["partition_id"] == "val":
+                self._sampling.add_validation([tag["response_len"] for tag in batch.tags])
+            elif len(batch):
+                # verl's clip_ratio counts the batch's longest responses, however short they are.
+                metrics["response_length/truncated_frac"] = fmean(queue.truncated(batch, self._truncation))
+            return batch, metrics
 
         buffer.sample = sample_and_measure
         if self._settings.poll_seconds is not None:
@@ -116,7 +128,15 @@ class Trainer(SavingTrainer):
 
     def _load_checkpoint(self) -> None:
         self.config.trainer.update(self._recorder.rewind(self.config.trainer.resume_mode))
-        super()._load_checkpoint()
+        data, start = self.config.data, self.config.trainer.resume_from_path
+        order = {"seed": data.seed, "shuffle": data.shuffle, "prompts": len(self.train_dataset)}
+        self._recorder.prompt_order = order
+        saved = read_manifest(Path(start)).get("prompt_order") if start else None
+        with ExitStack() as loading:
+            if saved not in (None, order):
+                # The checkpoint's place in its own data, and its seed, say nothing of this run's.
+                swap(loading, self.train_dataloader, "load_state_dict", lambda state: None)
+            super()._load_checkpoint()
 
     def on_train_begin(self) -> None:
         self.logger.logger["run_folder"] = self._recorder

@@ -20,6 +20,10 @@ class TokenTally:
         else:
             self._ours += mean * ranks * self._epochs * len(lengths) / self._window
 
+    def share_of_updates(self, lengths: Mapping[str, int], ranks: int, mean: float) -> float:
+        """The updates' tokens as a share of all rows'. `mean` is the count for a rank and an update."""
+        return mean * ranks * len(lengths) / self._window / sum(lengths.values())
+
     def end_step(self) -> dict[str, float]:
         ours, stock, self._ours, self._stock = self._ours, self._stock, 0, 0
         return {"savings/token_frac": ours / stock} if stock else {}

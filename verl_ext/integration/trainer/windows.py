@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from omegaconf import DictConfig
 
-from verl_ext.configs.settings import Savings
-from verl_ext.integration.config.facts import has_critic, logs_every_row
+from verl_ext.configs.settings import Savings, read_settings
+from verl_ext.integration.config.facts import has_critic
 from verl_ext.integration.config.parts import bypasses_old_policy
 from verl_ext.integration.keys import group_of, trajectory_of
 from verl_ext.integration.loss.selection import recipe_of
@@ -63,7 +63,7 @@ class Windows:
         self.orders = Orders(
             savings,
             weighting=(level, threshold) if savings.old_policy_pass and level and threshold else None,
-            every_row=logs_every_row(config),
+            every_row=read_settings(config).log_every_row,
             keep_split=not traits_of(actor).any_split,
         )
         recipe = recipe_of(actor)

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_ext.data.tasks import TASK_FILES, TASK_PREFIX
 from verl_ext.errors import UsageError, unknown_name
 from verl_ext.integration.config import attention
-from verl_ext.integration.config.facts import absent_reward_file, has_critic, tool_files
+from verl_ext.integration.config.facts import absent_reward_file, other_models, tool_files
 from verl_ext.launch.machine import installed, local_ranks
 from verl_ext.launch.variables import Launch
 
@@ -84,8 +84,7 @@ def _missing_files(config: DictConfig, launch: Launch) -> Iterator[str]:
     for key, file in tool_files(config).items() if launch.cluster is None else ():
         if not Path(file).is_file():
             yield f"{key}={file} does not exist. Give the file that declares the tools."
-    models = {"MODEL_PATH": config.actor_rollout_ref.model.path}
-    models |= {"critic.model.path": config.critic.model.path} if has_critic(config) else {}
+    models = {"MODEL_PATH": config.actor_rollout_ref.model.path} | other_models(config)
     for key, model in models.items():
         if str(model).startswith(("/", ".", "~")) and not Path(model, "config.json").expanduser().is_file():
             remedy = "Give a transformers folder, or a name on huggingface.co."

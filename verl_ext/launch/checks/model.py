@@ -5,11 +5,14 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_ext.errors import UsageError
-from verl_ext.launch.model import model_settings, text_settings
+from verl_ext.integration.config.facts import other_models
+from verl_ext.launch.model import check_reachable, model_settings, text_settings
 
 
 def check_model(config: DictConfig, dry_run: bool) -> list[str]:
     """Returns warnings."""
+    for key, name in () if dry_run else other_models(config).items():
+        check_reachable(key, name)
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     mbridge = actor.strategy == "megatron" and actor.megatron.vanilla_mbridge
     stored = model_settings(config, download=mbridge or not dry_run)

@@ -32,7 +32,7 @@ def check_reward(config: DictConfig, data: UserData) -> list[str]:
     # A reward that asks a reward model cannot run before Ray does.
     if settings is None or known_to_work or absent_reward_file(config) or config.reward.reward_model.enable:
         return []
-    function: Any = OmegaConf.to_container(config.reward.custom_reward_function)
+    function: Any = OmegaConf.to_container(config.reward.custom_reward_function, resolve=True)
     needed_key = filtering.metric if filtering.enable and filtering.metric != "reward" else None
     warnings, results = try_reward(
         settings, _first_rows(config, data), function.get("reward_kwargs") or {}, needed_key

@@ -6,12 +6,14 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from typing import IO
 
 from rich.console import Console
+from wrapt import ObjectProxy
 
+from verl_ext.common.secrets import redact
 from verl_ext.errors import RunFailed
 
 
@@ -56,13 +58,22 @@ class Chatter:
             shutil.copyfileobj(self._held, log)
 
 
+class _Redacting(ObjectProxy):
+    """verl prints its whole config, and Ray hands what its workers print to this process's streams."""
+
+    def write(self, text: str) -> int:
+        self.__wrapped__.write(redact(text) if isinstance(text, str) else text)
+        return len(text)
+
+
 @contextmanager
 def captured_chatter() -> Iterator[Chatter]:
     """Works on the file descriptors, which native code and child processes write to as well."""
     out = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
     with out, os.fdopen(os.dup(2), "w") as err, tempfile.TemporaryFile() as held:
         try:
-            yield Chatter(plain_console(out), held)
+            with redirect_stdout(_Redacting(sys.stdout)), redirect_stderr(_Redacting(sys.stderr)):
+                yield Chatter(plain_console(_Redacting(out)), held)
         finally:
             _redirect(out.fileno(), err.fileno())
 

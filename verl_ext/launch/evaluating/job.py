@@ -53,7 +53,9 @@ def _show_plan(plan: EvaluationPlan, chatter: Chatter) -> None:
     chatter.console.print("evaluation")
     rows = [("model", record["model"]), *plan.sets.description, ("reward", described["reward"])]
     rows += [("sampling", f"{len(plan.problems):,} problems × {record['samples']}, {sampling}")]
-    show_rows(chatter.console, [*rows, ("ranks", described["ranks"]), ("folder", described["folder"])])
+    show_rows(
+        chatter.console, [*rows, *((label, described[label]) for label in ("response", "ranks", "folder"))]
+    )
     for warning in plan.warnings:
         chatter.console.print(f"warning: {warning}")
 

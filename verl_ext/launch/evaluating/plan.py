@@ -1,6 +1,5 @@
 """From a request to a checked config that validates once, and to what its folder records."""
 
-import re
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 import pyarrow as pa
 from omegaconf import DictConfig, OmegaConf
 
-from verl_ext.common.overrides import ACTOR, ROLLOUT, flatten, literal, within
+from verl_ext.common.keys import meaning
+from verl_ext.common.overrides import ACTOR, ROLLOUT, THINKING, flatten, literal, within
 from verl_ext.common.user_code import code_digest
 from verl_ext.common.wording import count
 from verl_ext.cpu.platform import fastest_dtype
 from verl_ext.errors import UsageError
 from verl_ext.evaluation.sampled import PROBLEM
 from verl_ext.integration.config.checks import check_config
-from verl_ext.integration.config.compose import compose_config, plain, with_values
+from verl_ext.integration.config.compose import compose_config, plain, storable, with_values
 from verl_ext.integration.config.facts import reward_parts
 from verl_ext.launch.checks.machine import check_machine
 from verl_ext.launch.checks.model import check_model
@@ -27,15 +27,21 @@ from verl_ext.launch.evaluating.subject import LAYOUT
 from verl_ext.launch.grader import choose_grader
 from verl_ext.launch.machine import fit_to_machine
 from verl_ext.launch.processes.ray_setup import place
+from verl_ext.launch.trust import check_trusted, runs_code
 from verl_ext.launch.user_data import UserData
 from verl_ext.launch.variables import Launch
-from verl_ext.runs.settings import DECIDES_THE_START
+from verl_ext.runs.inputs import DATA, digest_of, read_inputs
 
 _VALIDATION = f"{ROLLOUT}.val_kwargs"
 _SAMPLING = ("temperature", "top_p", "top_k")
 _LONGEST = "reward.reward_kwargs.max_resp_len"
 _FUNCTION = "reward.custom_reward_function"
-_UNIMPORTANT = re.compile(rf"^data\.(train_|val_|text_counted)|^{ROLLOUT}\.n$")
+_GRADING = (
+    "reward.reward_manager",
+    "reward.reward_kwargs",
+    "reward.reward_model.enable",
+    "reward.reward_model.model_path",
+)
 
 
 @dataclass(frozen=True)
@@ -92,6 +98,9 @@ def _completed(request: Request) -> Launch:
     if not request.keeps_grader:
         dropped = [_FUNCTION] if request.own_reward else [f"{_FUNCTION}.path", f"{_FUNCTION}.name"]
         kept = {key: value for key, value in kept.items() if not within(key, *dropped)}
+    if request.subject.untrusted and request.subject.checkpoint:
+        code = [key for key, value in kept.items() if value != now.get(key) and runs_code(key, value)]
+        check_trusted(request.subject.untrusted, request.subject.checkpoint, code)
     # DAPO's penalty sets in before the limit, wherever that is.
     if _LONGEST in kept and "data.max_response_length" in named:
         kept[_LONGEST] = now["data.max_response_length"]
@@ -114,16 +123,15 @@ def _completed(request: Request) -> Launch:
     changed = (
         f"++{key}={literal(value)}" for key, value in values.items() if key not in now or value != now[key]
     )
-    options = (
-        key for key in now if request.subject.settings and within(key, "data.apply_chat_template_kwargs")
-    )
-    not_the_runs = (f"~{key}" for key in options if key not in kept and not within(key, *named))
+    # Whatever the lengths are now, the model thinks if it did in the run.
+    as_the_run = request.subject.settings and not within(THINKING, *named)
+    thinking = [f"++{THINKING}={literal(kept.get(THINKING))}"] if as_the_run else []
     grader = [f"{_FUNCTION}.name={literal(values[f'{_FUNCTION}.name'])}"] * request.keeps_grader
-    return replace(launch, overrides=[*launch.overrides, *changed, *not_the_runs, *grader])
+    return replace(launch, overrides=[*launch.overrides, *changed, *thinking, *grader])
 
 
 def _record(request: Request, config: DictConfig, sets: ProblemSets, problems: pa.Table) -> dict[str, Any]:
-    flat, sampling = flatten(plain(config)), config.actor_rollout_ref.rollout.val_kwargs
+    flat, sampling = flatten(storable(config)), config.actor_rollout_ref.rollout.val_kwargs
     functions = [str(part["function"]).rpartition(":")[0] for part in reward_parts(config)]
     reward_files = [str(config.reward.custom_reward_function.path).removeprefix("file://"), *functions]
     digests = " ".join(mark["digest"] for mark in problems[PROBLEM].to_pylist())
@@ -134,18 +142,17 @@ def _record(request: Request, config: DictConfig, sets: ProblemSets, problems: p
         "files": list(sets.tables),
         "rows": sha256(digests.encode()).hexdigest()[:16],
     }
+    decisive = {key: value for key, value in flat.items() if meaning(key).start and not meaning(key).train}
+    decisive |= {key: value for key, value in flat.items() if within(key, *_GRADING) and meaning(key).fixed}
+    # A reward may read any column.
+    inputs = read_inputs(decisive) | {f"{DATA}.rows": digest_of(problems.to_pylist())}
     return {
         "model": request.subject.name,
         "samples": sampling.n,
         "sampling": {name: sampling[name] for name in _SAMPLING}
         | {"max_response_length": config.data.max_response_length, "seed": config.seed},
         "left_out": sets.left_out,
-        "settings": settings
-        | {
-            key: value
-            for key, value in flat.items()
-            if DECIDES_THE_START.search(key) and not _UNIMPORTANT.search(key)
-        },
+        "settings": settings | inputs | decisive,
     }
 
 

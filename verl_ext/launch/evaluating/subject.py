@@ -6,25 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from verl_ext.common.keys import meaning
+from verl_ext.common.overrides import within
 from verl_ext.errors import UsageError
-from verl_ext.runs.checkpoint import digest_of_weights, find_damage
+from verl_ext.runs.checkpoint import digest_of_weights
 from verl_ext.runs.folder import RunFolder
-from verl_ext.runs.settings import RUN_DIR, settings_of_run
+from verl_ext.runs.settings import RUN_DIR, flat_config
 
-# The weights as they were saved, the prompts, the sampling and the grade.
-_INHERITED = re.compile(
-    r"""
-    ^seed$ | ^verl_ext\.(dtype|tool_timeout_seconds|reward\.)
-    | ^data\.(max_\w+_length|apply_chat_template_kwargs\.|task_options\.|trust_remote_code|val_batch_size)
-    | ^actor_rollout_ref\.model\.
-    | ^actor_rollout_ref\.actor\.(megatron|fsdp_config)\.(\w+_parallel_size|use_dist_checkpointing|fsdp_size)
-    | ^actor_rollout_ref\.rollout\.(val_kwargs\.|multi_turn\.|agent\.(default_agent_loop|agent_loop_config))
-    | ^actor_rollout_ref\.rollout\.(seed|temperature|ignore_eos|max_num_seqs|tensor_model_parallel_size)$
-    | ^actor_rollout_ref\.rollout\.(engine_kwargs\.|enforce_eager$|gpu_memory_utilization$|quantization$)
-    | ^reward\.(custom_reward_function|reward_manager|reward_kwargs|reward_model|sandbox_fusion)\.
-    """,
-    re.VERBOSE,
-)
+_TRAINING_ONLY = ("actor_rollout_ref.ref", "critic")
 LAYOUT = {
     "NNODES": "trainer.nnodes",
     "NGPUS_PER_NODE": "trainer.n_gpus_per_node",
@@ -38,6 +27,8 @@ class Subject:
     checkpoint: Path | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     """The run's, by dotted key."""
+    untrusted: RunFolder | None = None
+    """The run's folder, unless the user has vouched for its code."""
 
     @property
     def weights(self) -> str | None:
@@ -47,7 +38,11 @@ class Subject:
 
     @property
     def inherited(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if _INHERITED.search(key)}
+        return {
+            key: value
+            for key, value in self.settings.items()
+            if meaning(key).eval and not within(key, *_TRAINING_ONLY)
+        }
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
         """The launchers'. A checkpoint's shards fit only the ranks and the back end that saved them."""
@@ -73,7 +68,7 @@ class Subject:
         return list(map(str, files if isinstance(files, list) else [files]))
 
 
-def read_subject(name: str, step: int | None) -> Subject:
+def read_subject(name: str, step: int | str | None, trust: bool = False) -> Subject:
     path = Path(name).expanduser().resolve()
     if (named := re.fullmatch(r"global_step_(\d+)", path.name)) and RunFolder(
         path.parents[1]
@@ -85,12 +80,10 @@ def read_subject(name: str, step: int | None) -> Subject:
         return Subject(str(path) if path.is_dir() else name)
     folder = RunFolder.open(path)
     checkpoint = folder.checkpoint(step := folder.chosen_checkpoint(step))
-    if damage := find_damage(checkpoint, ["actor"]):
-        raise UsageError(f"{damage} Put it back, or choose another --step.")
     config = folder.read_config() or {}
     homes = RUN_DIR, config["verl_ext"]["run_dir"]
-    settings = {key: _moved(value, homes, path) for key, value in settings_of_run(config).items()}
-    return Subject(f"{path}, step {step}", checkpoint, settings)
+    settings = {key: _moved(value, homes, path) for key, value in flat_config(config).items()}
+    return Subject(f"{path}, step {step}", checkpoint, settings, None if trust else folder)
 
 
 def _moved(value: Any, homes: tuple[str, ...], run: Path) -> Any:

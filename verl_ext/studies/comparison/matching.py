@@ -4,8 +4,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from verl_ext.common.keys import meaning
 from verl_ext.runs.curves import REWARD
-from verl_ext.runs.settings import DECIDES_THE_START, added_by_a_release, differing_keys
+from verl_ext.runs.settings import added_by_a_release, differing_keys
 from verl_ext.studies.comparison.loading import Run
 
 
@@ -20,8 +21,9 @@ def describe_matching(arms: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     # A key that only follows the seed, as precision may follow the machine, is the same in every arm.
     starting = [
         key
-        for key in filter(DECIDES_THE_START.search, keys)
-        if len({str(sorted(map(str, _values(key, runs)))) for runs in known.values() if runs}) > 1
+        for key in keys
+        if meaning(key).start
+        and len({str(sorted(map(str, _values(key, runs)))) for runs in known.values() if runs}) > 1
         and not added_by_a_release(key, every)
     ]
     if starting:

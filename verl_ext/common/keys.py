@@ -1,0 +1,95 @@
+"""What a key of the config means, by the table in keys.yaml."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+
+import yaml
+
+from verl_ext.common.overrides import ACTOR
+
+
+@dataclass(frozen=True)
+class Meaning:
+    """Each field is a word of the table. A row has one of the first four, and any of the others."""
+
+    name: bool = False
+    """It only names the run, and is never reported as a difference."""
+    free: bool = False
+    """It says how long, where or in what portions a run trains, or what it logs."""
+    precision: bool = False
+    """It may change on resume, but runs that differ in it are different arms."""
+    fixed: bool = False
+    """Another value makes another run. No other key is refused on resume."""
+    start: bool = False
+    """It decides the first weights, the prompts, the sampling or the grade, so arms must share it."""
+    train: bool = False
+    """It belongs to the start of training, and has no effect on an evaluation's result."""
+    eval: bool = False
+    """An evaluation of a run takes the run's value."""
+    code: bool = False
+    """Its value can make code run."""
+    data: bool = False
+    """Its value may be a path to data or weights."""
+    loss: bool = False
+    """It decides the gradient once the rollout and its rewards are given."""
+    gpu: bool = False
+    """It says where or with which kernels a job runs on GPUs."""
+
+    @property
+    def splits_arms(self) -> bool:
+        return self.fixed or self.precision
+
+
+@cache
+def meaning(key: str) -> Meaning:
+    rows = (_table()[name] for name in _names_for(key, "*", "_other") if name in _table())
+    return next(rows, Meaning(fixed=True))
+
+
+def has_own_row(key: str) -> bool:
+    """False for a key whose name the user chose, such as an argument of a reward function."""
+    return key in _table()
+
+
+def is_read(key: str) -> bool:
+    """Whether verl or verl_ext reads this key or section, or hands it to other code."""
+    listed = any(name in _table() for name in _names_for(key, "*"))
+    return listed or any(name.startswith(f"{key}.") for name in _table())
+
+
+def did_you_mean(key: str) -> str:
+    """A hint at a key that ends alike, or else at one that is spelled almost alike."""
+    known = sorted(
+        (name for name in _table() if name != key and not name.endswith(("*", "_other"))),
+        key=lambda name: not name.startswith(ACTOR),
+    )
+    parts = key.split(".")
+    endings = ("." + ".".join(parts[first:]) for first in range(len(parts)))
+    same_ending = [name for ending in endings for name in known if name.endswith(ending)]
+    nearest = same_ending or get_close_matches(key, known, n=1, cutoff=0.8)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _names_for(key: str, *wildcards: str) -> Iterator[str]:
+    """The rows that could cover the key, the closest first."""
+    yield key
+    while key:
+        yield from (f"{key}.{wildcard}" for wildcard in wildcards)
+        key = key.rpartition(".")[0]
+
+
+@cache
+def _table() -> dict[str, Meaning]:
+    return dict(_rows(yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes()), ""))
+
+
+def _rows(section: Mapping[str, object], prefix: str) -> Iterator[tuple[str, Meaning]]:
+    for left, right in section.items():
+        if isinstance(right, Mapping):
+            yield from _rows(right, f"{prefix}{left}.")
+        else:
+            row = Meaning(**dict.fromkeys(left.split(), True))
+            yield from ((prefix + name, row) for name in str(right).split())
