@@ -12,7 +12,8 @@ pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-RELEASES = sorted(file.parent for file in Path(__file__).parent.glob("released/*/surface.json"))
+# Oldest first.
+RELEASES = ["7e0c75a", "32c614a"]
 
 
 def pytest_collection():
@@ -34,7 +35,15 @@ def tiny(tmp_path_factory):
     return Tiny(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """The runs of tests leave no record among the user's. Models stay where they are."""
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(params=RELEASES)
 def home(request, tmp_path, monkeypatch, restored_registries):
     """The folder of a user of that release, who has just upgraded."""
     from support.samples import unpack
@@ -42,7 +51,7 @@ def home(request, tmp_path, monkeypatch, restored_registries):
 
     for name in (*VARIABLES, "RAY_ADDRESS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.chdir(unpack(request.param, tmp_path / "home"))
+    monkeypatch.chdir(unpack(Path(__file__).parent / "released" / request.param, tmp_path / "home"))
     return tmp_path / "home"
 
 

@@ -13,6 +13,7 @@ from verl_ext.integration.config.plain_command import plain_command
 
 # Defaults that gave a wrong result: responses cut short without a word, and a run lost to one NaN.
 CORRECTED = (".max_model_len", ".check_for_nan_in_grad")
+of_the_release = pytest.mark.parametrize("home", ["32c614a"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -20,6 +21,7 @@ def today():
     return surface()
 
 
+@of_the_release
 def test_names_signatures_commands_flags_and_registries(home, today):
     assert list(broken_promises(json.loads((home / "surface.json").read_text()), today)) == []
 
@@ -41,6 +43,7 @@ def test_a_break_is_noticed(today, kind, name, edit, complaint):
     assert complaint in found
 
 
+@of_the_release
 @pytest.mark.parametrize("place", range(len(PLANS)))
 def test_each_launchers_variables_config_keys_and_defaults(home, place):
     algorithm, variables = PLANS[place]

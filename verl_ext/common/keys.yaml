@@ -169,6 +169,7 @@ critic:
 
 reward:
   free: num_workers
+  fixed: _target_ reward_model._target_ sandbox_fusion._target_
   fixed eval: reward_kwargs.*
   custom_reward_function:
     fixed start eval: name reward_kwargs.*

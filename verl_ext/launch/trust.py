@@ -11,8 +11,11 @@ from typing import Any
 from verl_ext.common.keys import meaning
 from verl_ext.common.overrides import first_of
 from verl_ext.errors import UsageError
+from verl_ext.rewards.parts import PARTS_KEY
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.settings import flat_config
+
+_BUILT_IN_REWARDS = ("verl_ext.rewards.graders", "verl_ext.rewards.shaping")
 
 
 def remember_training(folder: RunFolder) -> None:
@@ -36,16 +39,19 @@ def check_trusted(folder: RunFolder, checkpoint: Path, settings: Sequence[str]) 
 
 def runs_code(key: str, value: Any) -> bool:
     """For a value that is not the launchers' default."""
-    if isinstance(value, list) and all(isinstance(part, Mapping) for part in value):
-        # The parts of a reward, of which the built-in ones are safe.
-        value = [part for part in value if not _is_built_in(str(part.get("function") or ""))]
     # Hydra calls whatever a `_target_` names, and an interpolation can read the environment.
-    is_active = any(sign in f"{key}={value}" for sign in ("_target_", "${"))
-    return is_active or (bool(value) and meaning(key).code)
+    if any(sign in f"{key}={value}" for sign in ("_target_", "${")):
+        return True
+    if key.endswith(PARTS_KEY) and isinstance(value, list):
+        return not all(isinstance(part, Mapping) and _is_built_in(part.get("function")) for part in value)
+    return bool(value) and meaning(key).code
 
 
-def _is_built_in(function: str) -> bool:
-    return function.partition(":")[0] in ("", "verl_ext.rewards.graders", "verl_ext.rewards.shaping")
+def _is_built_in(function: object) -> bool:
+    return function is None or str(function).rpartition(":")[0] in (
+        "verl_ext.rewards.graders",
+        "verl_ext.rewards.shaping",
+    )
 
 
 def _marker(folder: RunFolder) -> Path:

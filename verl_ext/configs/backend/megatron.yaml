@@ -17,7 +17,7 @@ actor_rollout_ref:
         # It would stop the run, where our engine skips the update.
         check_for_nan_in_grad: false
     optim:
-      # Or a resumed run starts its learning-rate schedule again, warm-up included.
+      # Or a resumed run starts its learning-rate schedule again. Our engine takes only the step from it.
       use_checkpoint_opt_param_scheduler: true
       # verl does not hand optim.betas to Megatron.
       override_optimizer_config:

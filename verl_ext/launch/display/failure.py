@@ -25,7 +25,7 @@ def explain_failure(error: BaseException, folder: RunFolder, log_start: int) -> 
         if shutil.disk_usage(place).free < _FULL_BYTES or _NO_SPACE.search(str(error)):
             return (
                 f"The run stopped: the disk that holds {place} is full. It needs room for a new checkpoint "
-                "beside the last, which is intact. Free some space, or move the run folder."
+                "beside the last and the best, which are intact. Free some space, or move the run folder."
             )
     with folder.log_file.open("rb") as file:
         file.seek(log_start)
