@@ -75,11 +75,11 @@ def test_a_refusal_is_an_exception_and_leaves_the_runs_reward(tmp_path):
         verl_ext.train(run_dir=tmp_path, trainbackend="fsdp")
 
 
-def test_a_reward_that_changes_under_a_run_is_told_of_and_the_earlier_one_kept(tmp_path, capsys):
+def test_a_reward_that_changes_under_a_run_leaves_the_earlier_one_beside_it(tmp_path):
     made_up_run(tmp_path, "gmpo", 0, [0, 1])
-    for weight, warnings in ((1, 0), (1, 0), (2, 1)):
+    for weight, kept in ((1, 1), (1, 1), (2, 2)):
         with stored_rewards(lambda response, weight=weight: weight, tmp_path):
-            assert capsys.readouterr().out.count("may differ") == warnings
+            assert len(list(tmp_path.glob("rewards/*.py"))) == kept
     files = sorted((tmp_path / "rewards").glob("*.py"), key=lambda file: file.name == "function.py")
     assert [load_function(f"{file}:function")(**ROW) for file in files] == [1, 2]
 

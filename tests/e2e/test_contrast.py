@@ -56,7 +56,7 @@ def test_each_has_its_own_kl_term_and_estimator(updates):
 
 
 def test_the_norms_and_grpos_dropped_tokens_are_those_of_a_training_run(tiny, updates, tmp_path):
-    run = tiny.launch("cispo", tmp_path / "run", *SETTINGS, "+verl_ext.log_every_row=true", steps=1).ok()
+    run = tiny.launch("cispo", tmp_path / "run", *SETTINGS, steps=1).ok()
     assert run.series("actor/grad_norm") == [pytest.approx(fmean(u["grad_norm"]["cispo"] for u in updates))]
     dropped = fmean(sum(map(sum, update["drops"][PLAIN].values())) / update["tokens"] for update in updates)
     assert run.series("actor/grpo_would_clip_frac") == [pytest.approx(dropped)] != [0]

@@ -24,7 +24,7 @@ def test_a_folder_with_other_samples_is_refused_and_kept(tmp_path):
     with pytest.raises(UsageError, match="temperature: 0 there, 1 now"):
         folder.check_free_for({"temperature": 1})
     with pytest.raises(UsageError, match=r"reward_kwargs\.x: None there"):
-        folder.check_free_for({"reward_kwargs.x": 1})
+        folder.check_free_for({"reward.custom_reward_function.reward_kwargs.x": 1})
     folder.plan_file.unlink()
     with pytest.raises(UsageError, match=r"samples\.jsonl is not from an evaluation"):
         folder.check_free_for({})

@@ -84,7 +84,6 @@ def test_fsdp1_has_them_all_and_megatron_those_that_leave_out_whole_rows():
     assert off(groups=megatron) == dict.fromkeys(ALL[2:], "Megatron's engine runs its own attention and head")
     assert "routers" in off(groups=megatron, model_type="qwen3_moe")[ZERO]
     assert "dynamic context" in off({f"{ACTOR}.megatron.dynamic_context_parallel": True}, megatron)[ZERO]
-    assert "logged" in off({"verl_ext.log_every_row": True}, megatron)[ZERO]
     assert "router replay" in off({f"{ACTOR}.megatron.router_replay.mode": "R2"}, megatron)[OLD]
 
 

@@ -3,8 +3,10 @@
 import pytest
 
 from support.planning import check, write_checkpoint
+from verl_ext.common.overrides import THINKING
 from verl_ext.data.prepare import write_table
 from verl_ext.errors import UsageError
+from verl_ext.evaluation.folder import EvaluationFolder
 from verl_ext.evaluation.sampled import PROBLEM
 from verl_ext.launch.evaluating.plan import plan_evaluation
 from verl_ext.launch.evaluating.request import read_request
@@ -15,10 +17,12 @@ ROLLOUT = "actor_rollout_ref.rollout"
 pytestmark = pytest.mark.usefixtures("restored_registries")
 
 
-def plan(subject, *words, samples=None, step=None, **variables):
+def plan(subject, *words, samples=None, step=None, trust=False, **variables):
     out = subject.parent / "evaluation"
     return plan_evaluation(
-        read_request(read_subject(str(subject), step), list(map(str, words)), samples, out, variables, 0)
+        read_request(
+            read_subject(str(subject), step, trust), list(map(str, words)), samples, out, variables, 0
+        )
     )
 
 
@@ -72,7 +76,7 @@ def test_a_grader_that_was_named_stays_and_so_does_thinking(tiny, tmp_path):
             (tiny.task / f"{split}.jsonl").read_text().replace("colours", "openai/gsm8k")
         )
     files = [f"data.{split}_files={tmp_path}/{split}.jsonl" for split in ("train", "val")]
-    run = ended(tiny, tmp_path, *tiny.overrides(3), *files, REWARD="numeric")
+    run = ended(tiny, tmp_path, *tiny.overrides(3), *files, f"{THINKING}=null", REWARD="numeric")
     for found in (plan(run), plan(run, tmp_path / "train.jsonl")):
         assert (grader(found), found.config.data.apply_chat_template_kwargs) == ("numeric_reward", {})
         assert found.config.reward.custom_reward_function.path
@@ -133,8 +137,34 @@ def test_what_cannot_be_scored_is_refused(run, tiny):
             plan(subject, *words, **named)
 
 
-def test_a_released_run_can_be_planned(home):
-    folder = next(
-        file.parent for file in sorted(home.rglob("metrics.jsonl")) if (file.parent / "checkpoints").is_dir()
+def test_a_released_run_can_be_planned_and_needs_trust_only_for_its_own_reward(home):
+    assert len(plan(home / "run").problems) > 0
+    with (home / "grade.py").open("a") as file:
+        file.write("open('ran', 'w').close()\n")
+    with pytest.raises(UsageError, match=r"would run code, through reward\.custom_reward_function\.path"):
+        plan(home / "async_run")
+    assert not (home / "ran").exists()
+    assert plan(home / "async_run", trust=True).config.reward.custom_reward_function.name == "grade"
+    assert (home / "ran").exists()
+
+
+def test_an_evaluation_is_refused_once_a_module_that_its_reward_imports_has_changed(tiny, tmp_path):
+    (tmp_path / "grade.py").write_text(
+        "def grade(solution_str, ground_truth, **_):\n    import its_rules\n"
+        "    return float(ground_truth in solution_str)\n"
     )
-    assert len(plan(folder).problems) > 0
+    (tmp_path / "its_rules.py").write_text("")
+    (test := tmp_path / "test.csv").write_text("question,answer\nred,1\nblue,2\n")
+    folder = EvaluationFolder(tmp_path / "out")
+    folder.begin(plan(tiny.model, test, REWARD=f"{tmp_path}/grade.py:grade").record)
+    folder.append([{"index": 0, "sample": 0}])
+    (tmp_path / "its_rules.py").write_text("STRICT = True")
+    with pytest.raises(UsageError, match=r"restore:\n  inputs\.reward\.its_rules\.py: \w+ there, \w+ now$"):
+        folder.check_free_for(plan(tiny.model, test, REWARD=f"{tmp_path}/grade.py:grade").record["settings"])
+
+
+@pytest.mark.parametrize("home", ["32c614a"], indirect=True)
+def test_a_released_evaluation_is_found_finished(home):
+    found, folder = plan(home / "run", samples=2), EvaluationFolder(home / "evaluation")
+    folder.check_free_for(found.record["settings"])
+    assert len(folder.finished_problems()) == len(found.problems)

@@ -13,7 +13,7 @@ ACTOR, ROLLOUT = "actor_rollout_ref.actor", "actor_rollout_ref.rollout"
 # What decides what is learned, and for how long.
 RECIPE = re.compile(
     rf"""^algorithm\. | ^data\.(\w+_length|train_batch_size|shuffle|apply_chat)
-    | ^trainer\.(total_|\w+_freq|critic_warmup)
+    | ^trainer\.(total_|test_freq|critic_warmup)
     | ^({ACTOR}|critic)\.(policy_loss|optim\.(?!override)|clip|loss_|entropy_coeff|use_kl|kl_|grad_clip)
     | ^({ACTOR}|critic)\.(ppo_epochs|ppo_mini|shuffle)
     | ^{ROLLOUT}\.(n$|temperature|top_|val_kwargs|multi_turn)""",

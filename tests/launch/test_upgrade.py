@@ -80,7 +80,7 @@ def test_a_removed_key_is_ours_and_one_that_the_user_added_is_not(release):
     release(*NEW_KEY)
     train_a_step("+algorithm.mine=1")
     release(NEW_KEY[0], NEW_KEY[2], NEW_KEY[1])
-    assert check("+algorithm.mine=1").warnings == []
+    assert check("+algorithm.mine=1").kept == {}
     with pytest.raises(UsageError, match=r"restore:\n  algorithm.mine: 1 there, None now$"):
         check()
 

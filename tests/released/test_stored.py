@@ -3,7 +3,8 @@
 import io
 import json
 import shlex
-import sys
+import shutil
+from statistics import fmean
 
 import pyarrow.parquet as pq
 import pytest
@@ -17,15 +18,21 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.import_utils import load_class_from_fqn, load_extern_object
 
 from support.planning import check
+from support.resuming import assert_goes_on_as_an_unbroken_run
 from support.samples import ALL_STEPS, RUNS, STORED_STEPS, launcher_variables, train_arguments
-from support.smoke import ACTOR, Run, assert_logs_every_metric_of, numbers, run_command
+from support.smoke import ACTOR, Run
 from support.weights import final_weights, flat
 from verl_ext.cli import app
+from verl_ext.contrasts import report as contrasts
 from verl_ext.errors import UsageError
+from verl_ext.evaluation.folder import EvaluationFolder
 from verl_ext.integration.config.compose import compose_stock
 from verl_ext.launch.display.terminal import plain_console
+from verl_ext.runs.folder import RunFolder
 from verl_ext.studies import planning
 from verl_ext.studies.conduct import Options, conduct_study
+
+of_the_last_release = pytest.mark.parametrize("home", ["32c614a"], indirect=True)
 
 
 def verl_ext(*arguments):
@@ -40,26 +47,36 @@ def plan_to_go_on(home, name, *more, without=None):
     return check(*overrides, *more, algorithm=algorithm, **variables)
 
 
+@of_the_last_release
 def test_a_run_with_a_users_objective_goes_on_to_the_result_of_an_unbroken_one(home, tiny):
-    command = [sys.executable, "-m", "verl_ext", *train_arguments("run", ALL_STEPS)]
-    environment = tiny.environment(home / "run", **launcher_variables(home, **RUNS["run"][1]))
-    stored, unbroken = Run(home / "run").records, Run(home / "unbroken")
-    before = final_weights(Run(home / "run"))
+    """tests/slow/test_released.py does so for the earlier releases."""
+    assert_goes_on_as_an_unbroken_run(home, tiny)
 
-    run = run_command(command, home / "run", environment).ok()
 
-    assert f"Going on from step {STORED_STEPS}." in run.output
-    assert run.records[: len(stored)] == stored
-    assert run.steps == unbroken.steps
-    assert_logs_every_metric_of(run, unbroken)
-    # The samples come from another processor, which rounds in its own way.
-    for ours, theirs in zip(run.records[len(stored) :], unbroken.records[len(stored) :], strict=True):
-        # With a user's objective too, the first of the two updates needs no old-policy pass.
-        expected = numbers(theirs) | {"savings/old_policy_frac": 0.5}
-        assert {name: ours["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
-    moved = (final_weights(unbroken) - before).norm()
-    assert moved > 0.1
-    assert (final_weights(run) - final_weights(unbroken)).norm() < 1e-2 * moved
+@of_the_last_release
+def test_an_evaluation_opens_and_compares(home):
+    folder = EvaluationFolder(home / "evaluation")
+    samples = [sample for problem in folder.finished_problems().values() for sample in problem]
+    assert len(samples) == len(folder.samples_file.read_text().splitlines())
+    assert folder.read_report()["pass@1"] == pytest.approx(fmean(sample["acc"] for sample in samples))
+    shutil.copytree(folder.path, home / "copy")
+    assert "pass@1" in verl_ext("compare", "evaluation", "copy")
+
+
+@of_the_last_release
+def test_recorded_rollouts_open_and_make_a_page(home):
+    rollouts = RunFolder(home / "run").rollouts
+    assert [len(rollouts.groups(step)) for step in rollouts.sizes()] == [4, 4]
+    verl_ext("inspect", "run", "--out", "page.html")
+    assert (home / "page.html").stat().st_size > sum(rollouts.sizes().values())
+
+
+@of_the_last_release
+def test_a_contrast_is_shown_again_and_its_folder_is_known_as_one(home):
+    stored = json.loads((home / "contrast" / "report.json").read_text())
+    contrasts.check_free(home / "contrast")
+    contrasts.print_report(stored, plain_console(shown := io.StringIO()))
+    assert stored["verdicts"]["cispo"][:40] in shown.getvalue()
 
 
 @pytest.mark.parametrize("name", RUNS)

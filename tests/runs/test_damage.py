@@ -111,14 +111,14 @@ def test_each_way_on_from_a_damaged_checkpoint_works(folder):
     assert go_on(folder, settings) == 2
 
 
-def test_a_large_file_is_known_by_its_size_and_blocks_from_end_to_end(tmp_path):
+def test_a_large_file_is_known_by_its_size_and_the_crc_of_all_its_bytes(tmp_path):
     with (tmp_path / "weights").open("wb") as file:
         file.truncate(160 << 20)
         checkpoint.seal(tmp_path)
-        sixteen_blocks = [160 << 20, zlib.crc32(bytes(16 << 20))]
-        assert json.loads((tmp_path / checkpoint.SEAL).read_text())["files"] == {"weights": sixteen_blocks}
+        whole = [160 << 20, zlib.crc32(bytes(160 << 20))]
+        assert json.loads((tmp_path / checkpoint.SEAL).read_text())["files"] == {"weights": whole}
         assert checkpoint.find_damage(tmp_path, []) is None
-        file.seek(150 << 20)
+        file.seek(155 << 20)
         file.write(b"x")
     assert "weights is not as it was saved" in checkpoint.find_damage(tmp_path, [])
 

@@ -5,10 +5,16 @@ import sys
 import pytest
 
 from support.cluster import quiet_home
+from support.resuming import assert_goes_on_as_an_unbroken_run
 from support.samples import ALL_STEPS, RUNS, STORED_STEPS, launcher_variables, train_arguments
 from support.smoke import Run, assert_lag_reaches, assert_logs_every_metric_of, run_command
 
 VERL_EXT = [sys.executable, "-m", "verl_ext"]
+
+
+@pytest.mark.parametrize("home", ["7e0c75a"], indirect=True)
+def test_a_run_with_a_users_objective_goes_on_to_the_result_of_an_unbroken_one(home, tiny):
+    assert_goes_on_as_an_unbroken_run(home, tiny)
 
 
 def test_a_printed_command_trains_as_the_launcher_did(home, tiny):

@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from verl_ext.errors import RunFailed, UsageError
 from verl_ext.launch.display.terminal import plain_console
 from verl_ext.launch.variables import VARIABLES
 from verl_ext.studies import conduct, planning, schedule
+from verl_ext.studies.arms import Recipe
 from verl_ext.studies.file import read_study
 
 RECIPES = sorted((REPO / "recipe").glob("*/*.yaml"))
@@ -41,6 +43,23 @@ def test_the_cluster_scale_has_the_published_router_and_kernel(run):
     assert roles.actor.megatron.override_mcore_model_config.moe_config.freeze_moe_router is True
     assert roles.actor.megatron.override_transformer_config.moe_router_dtype == "fp64"
     assert roles.rollout.engine_kwargs.vllm.moe_backend == "triton"
+
+
+def test_a_finished_run_is_refused_once_its_data_has_changed(run, tiny, tmp_path):
+    shutil.copy(tiny.task / "train.jsonl", data := tmp_path / "train.jsonl")
+    (file := tmp_path / "study.yaml").write_text(
+        "seeds: 1\narms: {grpo: {algorithm: grpo}, cispo: {algorithm: cispo}}"
+    )
+    overrides = (*tiny.overrides(1), f"data.train_files={data}", f"actor_rollout_ref.model.path={tiny.model}")
+    recipe = Recipe(None, {}, overrides)
+    job, _ = planning.list_jobs(read_study(file, "cpu", VARIABLES), recipe, tmp_path / "out", None)
+    arms = planning.check_arms([job], {}, 0, dry_run=True)
+    job.folder.write_config(arms["grpo"].record, {})
+    job.folder.append_metrics(1, {})
+    assert planning.finished_folder(job, arms) is job.folder
+    data.write_text(data.read_text().replace("red", "blue"))
+    with pytest.raises(UsageError, match=r"other content in data\.train_files\."):
+        run(file, overrides=overrides, out=tmp_path / "out", dry_run=True)
 
 
 def test_every_recipe_is_here():

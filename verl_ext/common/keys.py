@@ -61,15 +61,17 @@ def is_read(key: str) -> bool:
 
 
 def did_you_mean(key: str) -> str:
-    """A hint at a key that ends alike, or else at one that is spelled almost alike."""
-    known = sorted(
-        (name for name in _table() if name != key and not name.endswith(("*", "_other"))),
-        key=lambda name: not name.startswith(ACTOR),
-    )
-    parts = key.split(".")
-    endings = ("." + ".".join(parts[first:]) for first in range(len(parts)))
-    same_ending = [name for ending in endings for name in known if name.endswith(ending)]
-    nearest = same_ending or get_close_matches(key, known, n=1, cutoff=0.8)
+    """A hint at a key of the same section that is spelled alike, or else at one that ends alike."""
+    known = [name for name in _table() if name != key and not name.endswith(("*", "_other"))]
+    known.sort(key=lambda name: not name.startswith(ACTOR))
+    *section, last = parts = key.split(".")
+    siblings = {name.rpartition(".")[2]: name for name in known if name.split(".")[:-1] == section}
+    endings = ["." + ".".join(parts[first:]) for first in range(len(parts))]
+    nearest = [
+        *(siblings[name] for name in get_close_matches(last, siblings, cutoff=0.8)),
+        *(name for ending in endings for name in known if name.endswith(ending)),
+        *get_close_matches(key, known, cutoff=0.85),
+    ]
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 

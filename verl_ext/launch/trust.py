@@ -48,10 +48,7 @@ def runs_code(key: str, value: Any) -> bool:
 
 
 def _is_built_in(function: object) -> bool:
-    return function is None or str(function).rpartition(":")[0] in (
-        "verl_ext.rewards.graders",
-        "verl_ext.rewards.shaping",
-    )
+    return function is None or str(function).rpartition(":")[0] in _BUILT_IN_REWARDS
 
 
 def _marker(folder: RunFolder) -> Path:

@@ -36,7 +36,11 @@ def test_a_checkpoint_is_flushed_before_its_record_and_sealed_and_pruned_for_at_
     train(folder, (1, 3), 3, keep=1)
     assert flushed == [(1, 0), (3, 2)]
     assert list(folder.checkpoints.iterdir()) == [folder.checkpoint(3)]
-    assert json.loads((folder.checkpoint(3) / SEAL).read_text()) == {"format_version": 1, "files": {}}
+    assert json.loads((folder.checkpoint(3) / SEAL).read_text()) == {
+        "format_version": 2,
+        "prompt_order": None,
+        "files": {},
+    }
 
 
 def test_a_step_in_which_a_worker_died_is_not_recorded(folder):

@@ -27,11 +27,10 @@ def test_a_step_that_never_fills_its_batch_stops_the_run():
         sampling.number_prompts(4, step=1)
 
 
-def test_only_responses_at_the_limit_are_truncated_and_each_validation_has_its_own_lengths():
+def test_each_validation_has_its_own_lengths():
     sampling = Sampling(DATA, None)
-    assert sampling.measure([4, 4, 5, 1], validating=False) == {"response_length/truncated_frac": 0.25}
     for lengths, mean in (([1, 2], 1.5), ([5], 5)):
-        assert sampling.measure(lengths, validating=True) == {}
+        sampling.add_validation(lengths)
         assert sampling.end_validation() == {"val-aux/response_length/mean": mean}
 
 

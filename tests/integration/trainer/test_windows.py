@@ -10,7 +10,8 @@ from verl_ext.integration.trainer.windows import Windows
 
 KEYS = list("abcdefgh")
 LOSS = f"{ACTOR}.policy_loss.loss_mode"
-REINFORCE = {LOSS: "reinforce"}
+# Only then does an objective that never reads the old policy go without it.
+REINFORCE = {LOSS: "reinforce", "verl_ext.log_every_row": False}
 HOOK = f"{ACTOR}.policy_loss.weight_hook"
 CORRECTED = {"algorithm.rollout_correction.rollout_is": "token"}
 

@@ -125,6 +125,9 @@ def complete_estimator(config: DictConfig, named: Collection[str]) -> None:
     derived: dict[str, object] = {}
     if config.algorithm.adv_estimator in NEED_SUMS:
         derived[f"{ACTOR}.calculate_sum_pi_squared"] = True
+    if is_async(config) and actor.policy_loss.get("weight_hook") == "sampler":
+        # The hook already corrects for the sampler, and the mode's default would do so a second time.
+        derived["algorithm.rollout_correction.rollout_is"] = None
     if has_critic(config):
         derived["critic.model.path"] = model.path
         if not actor.use_dynamic_bsz and not config.critic.ppo_micro_batch_size:
