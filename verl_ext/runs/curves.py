@@ -1,11 +1,16 @@
 """The curves that a run is judged by, and their plot."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from verl_ext.common.overrides import ACTOR
 from verl_ext.runs.log import Metrics
+
+Curve = dict[int, float]
 
 REWARD = "critic/score/mean"
 ACCURACY = r"val-core/.+/(acc|reward)/mean@\d+"
@@ -22,15 +27,38 @@ _PANELS = {
 }
 
 
-def curve(metrics: Metrics, pattern: str) -> dict[int, float]:
-    """By step, the mean of the metrics whose names match: validation has one for each data source."""
+def logged(metrics: Metrics, pattern: str) -> dict[int, dict[str, float]]:
+    """By step, the metrics whose names match. A null in the log is NaN."""
     names = set(filter(re.compile(pattern).fullmatch, set().union(*metrics.values())))
-    found = {step: [data[n] for n in names if data.get(n) is not None] for step, data in metrics.items()}
-    return {step: fmean(values) for step, values in found.items() if values}
+    found = {
+        step: {name: math.nan if data[name] is None else data[name] for name in names if name in data}
+        for step, data in metrics.items()
+    }
+    return {step: values for step, values in found.items() if values}
 
 
-def first_curve(metrics: Metrics, patterns: Iterable[str]) -> dict[int, float]:
+def finite_mean(values: Collection[float]) -> float:
+    """The mean, which is NaN unless there are values and all are finite."""
+    return fmean(values) if values and all(map(math.isfinite, values)) else math.nan
+
+
+def curve(metrics: Metrics, pattern: str) -> Curve:
+    """By step, the mean of the metrics whose names match: validation has one for each data source.
+
+    A step is left out if one of them is not finite, because the mean of the rest would be of easier data.
+    """
+    means = {step: finite_mean(values.values()) for step, values in logged(metrics, pattern).items()}
+    return {step: mean for step, mean in means.items() if not math.isnan(mean)}
+
+
+def first_curve(metrics: Metrics, patterns: Iterable[str]) -> Curve:
     return next(filter(None, (curve(metrics, pattern) for pattern in patterns)), {})
+
+
+def entropy_curve(metrics: Metrics, settings: Mapping[str, Any]) -> Curve:
+    """The entropy of a token. verl aggregates the exact one like the loss, so a sum follows the length."""
+    summed = "sum" in str(settings.get(f"{ACTOR}.loss_agg_mode"))
+    return first_curve(metrics, ENTROPY if summed else reversed(ENTROPY))
 
 
 def plot_curves(metrics: Metrics, path: Path) -> None:

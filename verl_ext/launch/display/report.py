@@ -33,7 +33,7 @@ def show_progress(console: Console, folder: RunFolder, settings: Mapping[str, An
     def report_news() -> None:
         nonlocal began
         for step, data in run.new_steps().items():
-            began, last = began or time.monotonic() - data["timing_s/step"], run.last_step
+            began, last = began or time.monotonic() - (data.get("timing_s/step") or 0), run.last_step
             pace, status = (time.monotonic() - began) / (step - first), f"reward {reward_in(data)}"
             status += f"  {timedelta(seconds=round(pace * (last - step)))} left" if last else ""
             bar.update(task, total=last, completed=step, description=status)
@@ -41,7 +41,7 @@ def show_progress(console: Console, folder: RunFolder, settings: Mapping[str, An
                 console.print(f"step {step}/{last or '?'}  {status}")
             if data.get("actor/nonfinite_frac"):
                 console.print(f"warning: step {step} masked tokens that held NaN or infinity.")
-        if not run.step and 0 in run.metrics:
+        if list(run.metrics) == [first]:
             bar.update(task, description="training")
         for text in run.new_warnings():
             console.print(f"warning: {text}")

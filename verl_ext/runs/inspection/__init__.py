@@ -14,14 +14,12 @@ from markupsafe import Markup
 from verl_ext.common.files import replacing
 from verl_ext.common.pages import page_template
 from verl_ext.errors import UsageError, refusing_os_errors
-from verl_ext.runs.curves import REWARD, curve
+from verl_ext.runs.curves import REWARD, curve, entropy_curve
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.health import findings
 from verl_ext.runs.log import Damaged
-from verl_ext.runs.resume import last_step
 from verl_ext.runs.rollouts import thinned
 from verl_ext.runs.settings import settings_of_run
-from verl_ext.runs.vitals import entropy_curve
 
 # What a browser opens in a few seconds.
 _PAGE_BYTES = 50e6
@@ -34,7 +32,7 @@ def write_page(folder: RunFolder, target: Path, first: int = 0, last: int | None
     if target.exists() and target.suffix not in (".html", ".htm"):
         raise UsageError(f"{target} exists, and is no page. Give --out a name that ends in .html.")
     settings, metrics = settings_of_run(folder.read_config() or {}), folder.read_metrics()
-    found = findings(metrics, settings, ended=max(metrics, default=0) >= last_step(settings, metrics))
+    found = findings(metrics, settings)
     sizes = _sizes_within(folder, settings, first, last)
     steps = thinned(sizes, _PAGE_BYTES, spared={_nearest(sizes, finding.step) for finding in found})
     notes = [

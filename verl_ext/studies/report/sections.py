@@ -151,9 +151,13 @@ def _health(result: Mapping[str, Any]) -> Section:
         groups.setdefault((finding["arm"], finding["kind"]), []).append(finding)
     rows = []
     for (arm, kind), found in groups.items():
-        steps = [f"{f['step']}" + ("" if f["seed"] is None else f" (seed {f['seed']})") for f in found]
+        steps = [
+            f"{one['step']} to {one['end'] or 'the end'}"
+            + ("" if one["seed"] is None else f" (seed {one['seed']})")
+            for one in found
+        ]
         rows.append([arm, kind, ", ".join(steps), found[0]["detail"]])
-    header = ["arm", "finding", "from step", "in the first"]
+    header = ["arm", "finding", "steps", "in the first"]
     return Section("Health", [] if rows else ["No findings."], header, rows)
 
 
