@@ -54,7 +54,9 @@ LONG = Scenario(
 )
 HEALTHY = {
     "8 prompts, 0.1 to 0.6 in 100 steps": SMALL,
-    "8 prompts, 0.1 to 0.6 in 500 steps": replace(SMALL, steps=500, accuracy={1: 0.1, 500: 0.6}, entropy=None),
+    "8 prompts, 0.1 to 0.6 in 500 steps": replace(
+        SMALL, steps=500, accuracy={1: 0.1, 500: 0.6}, entropy=None
+    ),
     "8 prompts, 0.1 to 0.6 in 20 steps, 85% truncated at first": Scenario(
         20, 8, {1: 0.1, 5: 0.12, 20: 0.6}, entropy={1: 1.1, 20: 0.4}, truncated={1: 0.85, 20: 0.2}
     ),
@@ -168,7 +170,9 @@ def print_simulated(seeds: range) -> None:
     rows = []
     for name, fault in FAULTS.items():
         delays = [steps for steps in (delay(*fault, seed) for seed in seeds) if steps is not None]
-        rows.append([name, fault[1], f"{1 - len(delays) / len(seeds):.1%}", median(delays) if delays else "–"])
+        rows.append(
+            [name, fault[1], f"{1 - len(delays) / len(seeds):.1%}", median(delays) if delays else "–"]
+        )
     print_table("Faults", ["run", "finding", "missed", "median steps to the warning"], rows)
 
 

@@ -16,9 +16,11 @@ from rich.console import Console
 
 from verl_ext.algorithms.disagreement import BOUNDS, SIGNS
 from verl_ext.common.files import replacing
-from verl_ext.common.pages import page_template
+from verl_ext.common.pages import is_our_page, page_template
 from verl_ext.common.wording import count
+from verl_ext.contrasts.request import WORK_FOLDER
 from verl_ext.errors import UsageError, refusing_os_errors
+from verl_ext.runs.folder import RunFolder
 from verl_ext.studies.report.sections import Section
 from verl_ext.studies.report.text import print_sections
 
@@ -34,9 +36,20 @@ def check_free(folder: Path) -> None:
     file, kind = folder / "report.json", None
     with suppress(OSError, ValueError, AttributeError):
         kind = json.loads(file.read_bytes()).get("kind")
-    taken = (file, folder / "report.html", folder / "config.yaml")
-    if kind != _KIND and any(path.exists() for path in taken):
-        raise UsageError(f"{folder} holds a run or another report. Choose another --out.")
+    page = folder / "report.html"
+    foreign = [folder / "config.yaml"]
+    if kind != _KIND:
+        foreign.append(file)
+    if not is_our_page(page, "Gradients of "):
+        foreign.append(page)
+    # A contrast empties its working folder, in which it leaves a log and no config.
+    work = RunFolder(folder / WORK_FOLDER)
+    if work.config_file.exists() or not work.log_file.exists():
+        foreign += work.path.glob("*")
+    for path in filter(Path.exists, foreign):
+        raise UsageError(
+            f"{folder} holds a run or another report: {path} would be lost. Choose another --out."
+        )
 
 
 def make_report(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from verl_ext.errors import UsageError
 
+WORK_FOLDER = "contrast_run"
 # Each takes a copy of the gradient in the host's memory.
 _MOST = 16
 _FOR_ASYNC = ("MODE", "MAX_LAG")
@@ -22,7 +23,7 @@ class Request:
 
     @property
     def run_dir(self) -> Path:
-        return self.out / "contrast_run"
+        return self.out / WORK_FOLDER
 
 
 def read_request(words: Sequence[str], out: Path, environ: Mapping[str, str]) -> Request:

@@ -1,6 +1,8 @@
 """From an evaluation's samples to its figures."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,25 +12,34 @@ from verl_ext.evaluation.scores import draws, interval, majority, pass_at
 Problems = Sequence[Sequence[Sample]]
 
 
+def merge_repeats(rows: Iterable[Sequence[Sample]]) -> dict[str, list[Sample]]:
+    """The samples of each distinct problem, by its digest. Some files have each problem many times."""
+    problems = defaultdict(list)
+    for samples in rows:
+        problems[samples[0]["problem"]] += samples
+    return dict(problems)
+
+
 def by_problem(problems: Problems) -> dict[str, list[float]]:
-    """Each measure's value on each problem."""
-    accuracies = [[sample["acc"] for sample in samples] for samples in problems]
-    values = {f"pass@{k}": [pass_at(k, group) for group in accuracies] for k in draws(len(problems[0]))}
+    """Each measure's value on each problem. A sample whose accuracy is not finite counts as wrong."""
+    accuracies = [[one["acc"] if math.isfinite(one["acc"]) else 0 for one in samples] for samples in problems]
+    fewest = min(map(len, problems))
+    values = {f"pass@{k}": [pass_at(k, group) for group in accuracies] for k in draws(fewest)}
     votes = ([sample["vote"] for sample in samples] for samples in problems)
     return values | {"majority": list(map(majority, votes, accuracies))}
 
 
-def make_report(plan: Mapping[str, Any], problems: Problems) -> dict[str, Any]:
+def make_report(plan: Mapping[str, Any], rows: Problems) -> dict[str, Any]:
     files = {
-        name: _figures([samples for samples in problems if samples[0]["file"] == name])
-        | {"left_out": dropped}
+        name: _figures([samples for samples in rows if samples[0]["file"] == name]) | {"left_out": dropped}
         for name, dropped in plan["left_out"].items()
     }
     about = {key: plan[key] for key in ("model", "samples", "sampling")}
-    return _figures(problems) | {"left_out": sum(plan["left_out"].values()), "files": files} | about
+    return _figures(rows) | {"left_out": sum(plan["left_out"].values()), "files": files} | about
 
 
-def _figures(problems: Problems) -> dict[str, Any]:
+def _figures(rows: Problems) -> dict[str, Any]:
+    problems = list(merge_repeats(rows).values())
     values, samples = by_problem(problems), [sample for samples in problems for sample in samples]
     return {name: fmean(column) for name, column in values.items()} | {
         "intervals": {name: interval(column) for name, column in values.items()},
@@ -37,4 +48,5 @@ def _figures(problems: Problems) -> dict[str, Any]:
         "mean_score": fmean(sample["score"] for sample in samples),
         "mean_tokens": fmean(sample["tokens"] for sample in samples),
         "problems": len(problems),
+        "rows": len(rows),
     }

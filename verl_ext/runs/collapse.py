@@ -14,6 +14,7 @@ from verl_ext.runs.log import Metrics
 _LENGTHS = (1, 2, 4, 8, 16, 32)
 # A collapse loses at least this share of the reward, counted from the lowest score.
 _LOSS = 0.25
+_BAR = 3
 _RECENT = 5
 _NOISE_STEPS = 30
 
@@ -85,7 +86,7 @@ class RewardHistory:
             after, limit = self._mean(start, stop), before - _LOSS * (before - floor)
             if after >= limit:
                 continue
-            clarity = (before - after) ** 2 / (1 / earlier + 1 / later)
+            clarity = (limit - after) ** 2 / (1 / earlier + 1 / later)
             level = (earlier * before + later * after) / (earlier + later)
             if clarity > max(clearest, self._chance(peak_start, stop, level)):
                 first = next(place for place in range(start, stop) if self._values[place] < limit)
@@ -95,7 +96,7 @@ class RewardHistory:
     def _chance(self, start: int, stop: int, level: float) -> float:
         """The largest squared fall of a single step that noise explains."""
         # The peak and the fall are picked from all pairs of steps, so a long run must pass a higher bar.
-        z_squared = 4 * math.log(max(stop, 6))
+        z_squared = _BAR * math.log(max(stop, 6))
         start = max(0, min(start, stop - _NOISE_STEPS))
         # This is close to Student's t², which allows for a variance that comes from few steps.
         freedom = 2 / 3 * (stop - start - 1)

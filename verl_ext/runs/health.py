@@ -94,11 +94,15 @@ def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
         return []
 
     def describe(mean: float, steps: list[int]) -> str:
-        return f"it went from {start:.3g} to {mean:.3g}, and the reward has not risen. {_lower_rate(settings)}"
+        return (
+            f"it went from {start:.3g} to {mean:.3g}, and the reward has not risen. {_lower_rate(settings)}"
+        )
 
     highest = max(2.5 * start, start + 1)
     return [
-        _Limit("entropy collapse", entropy, start / 10, 5, describe, is_lower=True, harmless_if_learning=True),
+        _Limit(
+            "entropy collapse", entropy, start / 10, 5, describe, is_lower=True, harmless_if_learning=True
+        ),
         _Limit("entropy explosion", entropy, highest, 5, describe, harmless_if_learning=True),
     ]
 
@@ -110,9 +114,11 @@ def _no_signal(metrics: Metrics, settings: Settings) -> _Limit:
         shares = {step: float(top == 0) for step, top in curve(metrics, "critic/advantages/max").items()}
 
     def describe(mean: float, steps: list[int]) -> str:
-        return f"{mean:.0%} of the groups had equal rewards. {_remedy_for_no_signal(metrics, settings, steps)}"
+        return (
+            f"{mean:.0%} of the groups had equal rewards. {_remedy_for_no_signal(metrics, settings, steps)}"
+        )
 
-    return _Limit("most groups without signal", shares, 0.9, 10, describe)
+    return _Limit("most groups without signal", shares, 0.9, 15, describe)
 
 
 def _remedy_for_no_signal(metrics: Metrics, settings: Settings, steps: Sequence[int]) -> str:
@@ -121,7 +127,9 @@ def _remedy_for_no_signal(metrics: Metrics, settings: Settings, steps: Sequence[
 
     if level(first_curve(metrics, ("reward/acc/mean", REWARD))) >= 0.9:
         return "The task looks solved. Try harder problems."
-    top_k, top_p, temperature = (settings.get(f"{ROLLOUT}.{key}") for key in ("top_k", "top_p", "temperature"))
+    top_k, top_p, temperature = (
+        settings.get(f"{ROLLOUT}.{key}") for key in ("top_k", "top_p", "temperature")
+    )
     if top_k in (1, 2):
         return f"The sampler has little choice. Try {ROLLOUT}.top_k=-1."
     for key, value in (("top_p", top_p), ("temperature", temperature)):

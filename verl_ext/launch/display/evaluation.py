@@ -41,7 +41,7 @@ def show_evaluation(console: Console, report: Mapping[str, Any], folder: Evaluat
         rows = {
             measure: f"{figures[measure]:.3f}" + (f"  [{ends[0]:.3f}, {ends[1]:.3f}]" if ends else "")
             for measure, ends in figures["intervals"].items()
-            if measure != "majority" or report["samples"] > 1
+            if measure != "majority" or "pass@2" in figures
         }
         rows["cut off"] = (
             f"{figures['truncated_frac']:.1%} at {report['sampling']['max_response_length']} tokens"

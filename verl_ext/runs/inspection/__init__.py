@@ -12,7 +12,7 @@ from typing import Any
 from markupsafe import Markup
 
 from verl_ext.common.files import replacing
-from verl_ext.common.pages import page_template
+from verl_ext.common.pages import is_our_page, page_template
 from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.runs.curves import REWARD, curve, entropy_curve
 from verl_ext.runs.folder import RunFolder
@@ -29,8 +29,8 @@ _EVERY = "verl_ext.rollouts.every"
 
 def write_page(folder: RunFolder, target: Path, first: int = 0, last: int | None = None) -> list[str]:
     """Returns notes on what it left out."""
-    if target.exists() and target.suffix not in (".html", ".htm"):
-        raise UsageError(f"{target} exists, and is no page. Give --out a name that ends in .html.")
+    if target.exists() and not is_our_page(target, "Rollouts of "):
+        raise UsageError(f"{target} is no page of rollouts, and would be lost. Choose another --out.")
     settings, metrics = settings_of_run(folder.read_config() or {}), folder.read_metrics()
     found = findings(metrics, settings)
     sizes = _sizes_within(folder, settings, first, last)

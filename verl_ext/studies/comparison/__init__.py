@@ -1,5 +1,7 @@
 """Compare arms. The result is what the JSON report holds, and every other report is made from it."""
 
+import math
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import asdict
 from statistics import fmean, median
@@ -7,11 +9,16 @@ from typing import Any
 
 from verl_ext.common.wording import count
 from verl_ext.errors import unknown_name
-from verl_ext.runs.curves import ACCURACY, ENTROPY, GENERATION_KL, REWARD, curve
+from verl_ext.runs.curves import ACCURACY, ENTROPY, GENERATION_KL, REWARD
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.health import findings
 from verl_ext.runs.samples import first_and_last_sampled, samples_at
-from verl_ext.studies.comparison.common_ground import common_steps, stopped_early
+from verl_ext.studies.comparison.common_ground import (
+    common_steps,
+    comparable_curves,
+    stopped_early,
+    unfinished,
+)
 from verl_ext.studies.comparison.evaluations import compare_evaluations, find_evaluations
 from verl_ext.studies.comparison.intervals import difference
 from verl_ext.studies.comparison.loading import Run, load_runs
@@ -58,19 +65,18 @@ def compare(runs: Sequence[Run], primary: str | None = None, baseline: str | Non
     matching = describe_matching(arms)
     first, *others = arms
 
-    def caveats(arm: str) -> Iterator[str]:
-        if matching["unmatched"] or matching["seeds_with_different_first_rollouts"]:
-            yield "The arms are not known to be matched."
-        for side in (arm, first):
-            if lost := sum(run.arm == side for run in left_out):
-                yield f"{count(lost, 'run')} of {side} stopped early, and leaving that out may flatter it."
-
+    caveats = []
+    if matching["unmatched"] or matching["seeds_with_different_first_rollouts"]:
+        caveats.append("The arms are not known to be matched.")
+    cells = rows.get(primary, {}).get("arms", {})
+    incomplete = _incomplete_arms(runs, cells)
     health = [
         {"arm": run.arm, "seed": run.seed, **asdict(finding)}
         for run in runs
         for finding in findings(run.metrics, run.settings)
     ]
-    ranking = rank_arms(runs, left_out, MEASURES[primary], rows.get(primary, {}).get("arms", {}), health)
+    complete = {arm: cell for arm, cell in cells.items() if arm not in incomplete}
+    ranking = rank_arms(runs, left_out, MEASURES[primary], complete, health)
     return {
         "format_version": FORMAT_VERSION,
         "baseline": first,
@@ -79,7 +85,7 @@ def compare(runs: Sequence[Run], primary: str | None = None, baseline: str | Non
         **matching,
         "primary": primary,
         "verdicts": [
-            verdict(MEASURES[primary], rows.get(primary), arm, list(arms), list(caveats(arm)))
+            verdict(MEASURES[primary], rows.get(primary), arm, list(arms), caveats, incomplete)
             for arm in others
         ],
         "rows": rows,
@@ -90,17 +96,33 @@ def compare(runs: Sequence[Run], primary: str | None = None, baseline: str | Non
     } | ({"ranking": ranking} if ranking else {})
 
 
+def _incomplete_arms(runs: Sequence[Run], cells: dict[str, Any]) -> dict[str, str]:
+    """The arms that must not win, each with the reason: the results that they lack may be their worst."""
+    short = unfinished(runs)
+    reasons = {}
+    for arm, cell in cells.items():
+        stopped = sum(run.arm == arm for run in short)
+        lacking = sum(run.arm == arm for run in runs) - len(cell["by_seed"])
+        # While no run has finished, all are cut at the same step and none has lost anything.
+        if stopped and (lacking or len(short) < len(runs)):
+            reasons[arm] = f"{count(stopped, 'run')} of {arm} stopped early."
+        elif lacking:
+            reasons[arm] = f"The metric is missing or not finite in {count(lacking, 'run')} of {arm}."
+    return reasons
+
+
 def _rows(arms: Arms, steps: range, notes: list[str]) -> dict[str, Any]:
     rows, absent = {}, []
     for key, measure in MEASURES.items():
         curves = _curves(arms, measure.patterns, steps)
         last = max((max(points) for seeds in curves.values() for points in seeds.values()), default=0)
         # What was measured before training says nothing about it.
-        if not last:
+        row = _row(measure, curves)
+        if not last or not row["arms"]:
             absent.append(measure.label)
             continue
-        rows[key] = _row(measure, curves)
-        lacking = {arm: len(arms[arm]) - len(seeds) for arm, seeds in curves.items()}
+        rows[key] = row
+        lacking = {arm: len(arms[arm]) - len(row["arms"].get(arm, {}).get("by_seed", ())) for arm in arms}
         if any(lacking.values()):
             counts = ", ".join(f"{number} of {arm}" for arm, number in lacking.items() if number)
             notes.append(f"Runs without {measure.label}: {counts}.")
@@ -123,11 +145,10 @@ def _curves(arms: Arms, patterns: Sequence[str], steps: range) -> Curves:
     """By arm and seed. All runs take the same name of a metric: its others may not mean quite the same."""
 
     def under(pattern: str) -> Curves:
+        found = comparable_curves([run for members in arms.values() for run in members], pattern, steps)
         return {
             arm: {
-                str(run.path) if run.seed is None else run.seed: points
-                for run in members
-                if (points := {step: v for step, v in curve(run.metrics, pattern).items() if step in steps})
+                str(run.path) if run.seed is None else run.seed: found[run] for run in members if run in found
             }
             for arm, members in arms.items()
         }
@@ -142,17 +163,29 @@ def _curves(arms: Arms, patterns: Sequence[str], steps: range) -> Curves:
     }
 
 
+def _counted(measure: Measure, points: dict[int, float]) -> list[float]:
+    """The values that make a run's figure. A figure that can win has none unless all are finite."""
+    before = max(points) - measure.last_steps
+    values = [value for step, value in points.items() if step > before]
+    finite = list(filter(math.isfinite, values))
+    return [] if measure.better and len(finite) < len(values) else finite
+
+
 def _row(measure: Measure, curves: Curves) -> dict[str, Any]:
-    values = {
-        arm: {seed: measure.reduce(list(points.values())) for seed, points in seeds.items()}
+    counted = {
+        arm: {seed: _counted(measure, points) for seed, points in seeds.items()}
         for arm, seeds in curves.items()
+    }
+    values = {
+        arm: {seed: measure.reduce(numbers) for seed, numbers in seeds.items() if numbers}
+        for arm, seeds in counted.items()
     }
     baseline, *others = values
     cells: dict[str, Any] = {}
     for arm in filter(values.get, values):
         cells[arm] = {"mean": fmean(values[arm].values()), "by_seed": values[arm]}
         if measure.heavy_tailed or measure.reduce is max:
-            every = [value for points in curves[arm].values() for value in points.values()]
+            every = [value for numbers in counted[arm].values() for value in numbers]
             cells[arm] |= {"median": median(every), "max": max(every)}
     rivals = (arm for arm in others if values[arm] and values[baseline])
     gaps = {arm: asdict(difference(values[arm], values[baseline], len(others))) for arm in rivals}
@@ -177,9 +210,14 @@ def _bands(curves: Curves) -> dict[str, list[dict[str, float]]]:
     """For each arm and step, the mean and the range over its seeds."""
     bands = {}
     for arm, seeds in curves.items():
-        steps = sorted({step for points in seeds.values() for step in points})
-        by_step = ((step, [points[step] for points in seeds.values() if step in points]) for step in steps)
-        bands[arm] = [{"step": s, "mean": fmean(v), "low": min(v), "high": max(v)} for s, v in by_step]
+        by_step = defaultdict(list)
+        for points in seeds.values():
+            for step, value in points.items():
+                if math.isfinite(value):
+                    by_step[step].append(value)
+        bands[arm] = [
+            {"step": s, "mean": fmean(v), "low": min(v), "high": max(v)} for s, v in sorted(by_step.items())
+        ]
     return bands
 
 

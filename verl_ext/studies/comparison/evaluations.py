@@ -1,7 +1,6 @@
 """Evaluations side by side, with the problem as the unit."""
 
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -9,10 +8,10 @@ from typing import Any
 from verl_ext.common.wording import count
 from verl_ext.errors import UsageError, unknown_name
 from verl_ext.evaluation.folder import FORMAT_VERSION, EvaluationFolder, Sample
-from verl_ext.evaluation.report import by_problem
+from verl_ext.evaluation.report import by_problem, merge_repeats
 from verl_ext.studies.comparison.intervals import difference
 
-Problems = dict[Hashable, list[Sample]]
+Problems = dict[str, list[Sample]]
 _NOT_SETTINGS = ("files", "rows", "weights", "actor_rollout_ref.model.path")
 
 
@@ -42,7 +41,7 @@ def compare_evaluations(
     if not shared:
         raise UsageError("These evaluations share no problem. Score each on the same files and prompts.")
     values = {name: by_problem([problems[key] for key in shared]) for name, problems in sampled.items()}
-    same_votes = len({len(problems[shared[0]]) for problems in sampled.values()}) == 1
+    same_votes = all(len(sampled[name][key]) == len(sampled[first][key]) for name in others for key in shared)
     rows: dict[str, dict[str, Any]] = {
         measure: {
             "arms": {name: fmean(values[name][measure]) for name in names},
@@ -76,18 +75,13 @@ def compare_evaluations(
 
 
 def _problems(folder: EvaluationFolder) -> Problems:
-    """By digest, and by its count where a problem comes again."""
-    expected, problems = folder.read_report()["problems"], folder.finished_problems()
-    if len(problems) != expected:
+    report, rows = folder.read_report(), folder.finished_problems()
+    # A report without `rows` counts each row as a problem.
+    if len(rows) != report.get("rows", report["problems"]):
         raise UsageError(
             f"{folder.samples_file} has lost samples. The evaluation's command draws them again."
         )
-    seen: Counter[str] = Counter()
-    keyed: Problems = {}
-    for samples in problems.values():
-        seen[digest := samples[0]["problem"]] += 1
-        keyed[digest, seen[digest]] = samples
-    return keyed
+    return merge_repeats(rows.values())
 
 
 def _gap(values: Sequence[float], base: Sequence[float], comparisons: int) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Read runs for a comparison, and sort them into arms and seeds."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -96,12 +97,12 @@ def _add_metrics(run: Run, log: Log) -> None:
     unusable = repeated = 0
     for step, data in sorted(log.records, key=lambda record: record[0]):
         earlier = run.metrics.get(step, {})
-        unusable += isinstance(data, Numbers) and data.had_unusable
+        unusable += not all(map(math.isfinite, data.values()))
         repeated += any(name in data for name in earlier)
         run.metrics[step] = Numbers({**earlier, **data}) if earlier else data
     notes = {
         "its last line is torn, and was ignored": log.torn,
-        f"values that are not finite were ignored, in {count(unusable, 'step')}": unusable,
+        f"it has values that are not finite, in {count(unusable, 'step')}": unusable,
         f"of {count(repeated, 'step')} logged twice, the later record counts": repeated,
     }
     run.notes += filter(notes.get, notes)

@@ -1,6 +1,7 @@
 """Whether a comparison is a fair one: what its arms' configs differ in, and whether they began alike."""
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def describe_matching(arms: Mapping[str, Sequence[Run]]) -> dict[str, Any]:
     starts: dict[int, set[tuple[float, ...]]] = {}
     for run in (run for runs in arms.values() for run in runs if run.seed is not None):
         first = run.metrics.get(1, {})
-        if REWARD in first:
+        if math.isfinite(first.get(REWARD, math.nan)):
             start = (round(first[REWARD], 5), round(first.get("response_length/mean", 0), 3))
             starts.setdefault(run.seed or 0, set()).add(start)
     return {

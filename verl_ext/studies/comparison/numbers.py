@@ -1,4 +1,4 @@
-"""A step's finite metrics, in a tenth of the memory that a dict of them takes."""
+"""A step's metrics, in a tenth of the memory that a dict of them takes."""
 
 import math
 from array import array
@@ -11,14 +11,13 @@ _ROUNDING = 1e-8
 
 
 class Numbers(Mapping[str, float]):
-    __slots__ = ("_places", "_values", "had_unusable")
+    __slots__ = ("_places", "_values")
 
     def __init__(self, data: Mapping[str, object]) -> None:
         found = {name: v for name, v in data.items() if isinstance(v, int | float) and type(v) is not bool}
-        finite = {name: value for name, value in found.items() if math.isfinite(value)}
-        self.had_unusable = len(finite) < len(found) or None in data.values()
-        finite |= {name: 0.0 for name in _DIVERGENCES if abs(finite.get(name, 1)) < _ROUNDING}
-        self._places, self._values = _places_of(tuple(finite)), array("d", finite.values())
+        found |= {name: math.nan for name, value in data.items() if value is None}
+        found |= {name: 0.0 for name in _DIVERGENCES if abs(found.get(name, 1)) < _ROUNDING}
+        self._places, self._values = _places_of(tuple(found)), array("d", found.values())
 
     def __getitem__(self, name: str) -> float:
         return self._values[self._places[name]]

@@ -8,9 +8,16 @@ from verl_ext.studies.comparison.measures import Measure
 
 
 def verdict(
-    measure: Measure, row: Mapping[str, Any] | None, arm: str, arms: Sequence[str], caveats: list[str]
+    measure: Measure,
+    row: Mapping[str, Any] | None,
+    arm: str,
+    arms: Sequence[str],
+    caveats: list[str],
+    incomplete: Mapping[str, str],
 ) -> dict[str, Any]:
+    """`incomplete` has the arms that must not win, each with the reason."""
     baseline, label = arms[0], measure.label
+    caveats = [*caveats, *(incomplete[side] for side in (arm, baseline) if side in incomplete)]
     result: dict[str, Any] = {"arm": arm, "winner": None, "seeds_to_settle": None, "caveats": caveats}
     if row is None or arm not in row["differences"]:
         return result | {"text": f"No verdict on {arm} against {baseline}: they have no {label} to compare."}
@@ -18,14 +25,17 @@ def verdict(
     seeds = f"{gap.seeds} {'paired seeds' if gap.paired else 'runs, not paired by seed'}"
     interval = "" if gap.low is None else f"95% interval {gap.low:+.3g} to {gap.high:+.3g}, "
     evidence = f"{gap.mean:+.3g} ({interval}{seeds})"
+    good = gap.sign * measure.better
+    winner = {1: arm, -1: baseline}.get(good)
     if gap.seeds < 2:
         text = (
             f"No winner between {arm} and {baseline}: {label} differs by {gap.mean:+.3g}, "
             "and one seed cannot tell that from chance. Run at least 3 seeds an arm."
         )
+    elif winner in incomplete:
+        text = f"No winner between {arm} and {baseline}: {winner} leads on {label}, {evidence}, but it lacks results."
     elif gap.sign:
-        good = gap.sign * measure.better
-        result["winner"] = {1: arm, -1: baseline}.get(good)
+        result["winner"] = winner
         how = {1: "better", -1: "worse"}.get(good, "higher" if gap.sign > 0 else "lower")
         text = f"{arm} is {how} than {baseline} on {label}: {evidence}."
     elif gap.low == gap.high == 0:

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,21 @@ _SUFFIXES = (".out", ".log", ".txt", ".err")
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
 # Not the end of a metric's name, as in timing_s/step:12 or global_step:3.
 _STEP = re.compile(r"(?<![\w/])step:(\d{1,12}) - (?=\S)")
+_NUMBER = r"(?:np\.\w+\(|tensor\()?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
 # A progress bar may follow the last value with no space between.
-_METRIC = re.compile(r"([^:]{1,300}):(?:np\.\w+\(|tensor\()?(-?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))")
+_METRIC = re.compile(rf"([^:]{{1,300}}):{_NUMBER}")
 _CONFIG_START = "{'actor_rollout_ref': {"
 _CONFIG_LINES = 5000
+_RAY_PREFIX = re.compile(r"\([\w.: ]{1,100} pid=\d+[^)]*\) ")
+_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+# A line of pprint's, without whatever another writer has glued to its end.
+_PRINTED = re.compile(
+    rf"[ {{](?:{_STRING}|True|False|None|, |[-+\de.: \[\]{{}}])*(?:,|\}}|{_STRING}(?![:\]]))"
+)
+_FINAL = "Final validation metrics"
+_FINAL_METRIC = re.compile(rf"'([^':]+)':\s*{_NUMBER}")
 # Before verl 0.3.
-_OLD_VALIDATION = re.compile(r"^val/test_score/(.+)")
+_OLD_VALIDATION = re.compile(r"^(?:val/)?test_score/(.+)")
 
 
 def is_console_log(file: Path) -> bool:
@@ -31,6 +40,7 @@ def read_console(path: Path, keep: Keep) -> tuple[Log, dict[str, Any]]:
     """With the config that verl prints as it starts, if that is whole."""
     records: list[tuple[int, Mapping[str, Any]]] = []
     printed: list[str] = []
+    final: list[str] = []
     torn, prefix = False, None
     for line in _lines(path):
         if prefix is None and _CONFIG_START in line:
@@ -39,21 +49,35 @@ def read_console(path: Path, keep: Keep) -> tuple[Log, dict[str, Any]]:
             prefix = re.compile(
                 rf".*?{re.escape(before[before.rfind('(') :])}" if "(" in before else f".{{{len(before)}}}"
             )
-        if prefix and len(printed) < _CONFIG_LINES and not records and (own := prefix.match(line)):
-            printed.append(line[own.end() :])
+        if prefix and len(printed) < _CONFIG_LINES:
+            own = prefix.match(line)
+            printed.append(line[own.end() :] if own else line)
+        if _FINAL in line:
+            final = [line]
+        elif final and len(final) < _CONFIG_LINES:
+            final.append(line)
         if (step := _STEP.search(line)) is None:
             continue
         if torn := not line.endswith("\n"):
             break
         found = filter(None, map(_METRIC.match, line[step.end() :].split(" - ")))
-        if data := {_OLD_VALIDATION.sub(r"val-core/\1/reward/mean@1", m[1]): float(m[2]) for m in found}:
+        if data := _named(found):
             records.append((int(step[1]), keep(data)))
+            # A later start of the job may have gone on from that end.
+            final = []
     if not records:
         raise UsageError(
             f"{path} has no line such as 'step:1 - critic/score/mean:0.5'. Give a run folder, verl's console "
             "output or JSON Lines, a TensorBoard event file, or TRL's trainer_state.json."
         )
-    return Log(records, torn, 0), _config(printed)
+    config, validation = _config(printed), _final_validation(final)
+    number, last = records[-1]
+    # Older verl prints its last validation only in this message, and Ray may lose the last step's line.
+    if config.get("trainer", {}).get("total_training_steps") == number + 1 and validation:
+        records.append((number + 1, keep(validation)))
+    elif validation and not validation.keys() & last.keys():
+        records.append((number, keep(validation)))
+    return Log(records, torn, 0), config
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -64,11 +88,28 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _config(lines: list[str]) -> dict[str, Any]:
-    depth = 0
-    for end, line in enumerate(lines, start=1):
-        if (depth := depth + line.count("{") - line.count("}")) == 0:
+    """Other output may lie between the config's lines, or cut one of them in two."""
+    kept, cut = [], ""
+    for line in lines:
+        own = _RAY_PREFIX.split(line.rstrip("\n"))[0]
+        whole = _PRINTED.match(own) or _PRINTED.match(cut + own)
+        if whole is None:
+            cut = own if own.startswith(" ") else cut
+            continue
+        kept.append(whole[0])
+        cut = ""
+        if whole[0].endswith("}"):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                config = ast.literal_eval("".join(lines[:end]))
+                config = ast.literal_eval("".join(kept))
                 return config if isinstance(config, dict) else {}
-            break
     return {}
+
+
+def _final_validation(lines: list[str]) -> dict[str, float]:
+    """pprint wraps this message into a quoted string for each line, and may part a name from its value."""
+    message = "".join(quoted for line in lines for quoted in re.findall(r"""["'](.*)["']""", line))
+    return _named(_FINAL_METRIC.finditer(message.partition("}")[0]))
+
+
+def _named(found: Iterable[re.Match[str]]) -> dict[str, float]:
+    return {_OLD_VALIDATION.sub(r"val-core/\1/reward/mean@1", match[1]): float(match[2]) for match in found}

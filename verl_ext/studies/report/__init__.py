@@ -1,10 +1,14 @@
 """A comparison's reports."""
 
+import json
 from base64 import b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from hashlib import sha256
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
+from verl_ext.common.files import replacing
 from verl_ext.common.pages import page_template
 from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.evaluation.folder import EvaluationFolder
@@ -14,6 +18,9 @@ from verl_ext.studies.report.sweep_plots import swept
 from verl_ext.studies.report.text import as_json, markdown, print_report
 
 __all__ = ["as_json", "markdown", "page", "print_report", "write_reports"]
+
+_JSON = "report.json"
+_BESIDE_THE_JSON = ("report.html", "report.md", "report.png", "report.grid.png")
 
 
 def page(result: Mapping[str, Any]) -> str:
@@ -29,17 +36,58 @@ def page(result: Mapping[str, Any]) -> str:
 
 
 def write_reports(result: Mapping[str, Any], folder: Path) -> list[Path]:
-    files = {folder / "report.html": page, folder / "report.md": markdown, folder / "report.json": as_json}
+    """Replaces an earlier comparison's files, unless they have been edited, and no other file."""
     if EvaluationFolder(folder).plan_file.exists():
         raise UsageError(
             f"{folder} holds an evaluation, whose report.json would be lost. Choose another --out."
         )
+    texts = {"report.html": page(result), "report.md": markdown(result)}
+    contents = {name: text.encode(errors="replace") for name, text in texts.items()}
+    if "curves" in result:
+        contents["report.png"] = _png(save_plot, result)
+    if swept(result):
+        contents["report.grid.png"] = _png(save_sweep_plot, result)
     with refusing_os_errors(f"write the report to {folder}", "Choose another --out."):
-        folder.mkdir(parents=True, exist_ok=True)
-        for file, make in files.items():
-            file.write_text(make(result), encoding="utf-8", errors="replace")
-        plots = {folder / "report.png": save_plot} if "curves" in result else {}
-        plots |= {folder / "report.grid.png": save_sweep_plot} if swept(result) else {}
-        for file, save in plots.items():
-            save(result, file)
-    return [*files, *plots]
+        own = _own_files(folder)
+        for name in (_JSON, *contents):
+            if name not in own and (folder / name).exists():
+                raise UsageError(
+                    f"{folder / name} is not as a comparison left it, and would be lost. "
+                    "Move it away, or choose another --out."
+                )
+        # An earlier plot would pass for this comparison's.
+        for name in own - {_JSON, *contents}:
+            (folder / name).unlink()
+        digests = {name: sha256(content).hexdigest() for name, content in contents.items()}
+        contents[_JSON] = as_json({**result, "files": digests}).encode()
+        for name, content in contents.items():
+            with replacing(folder / name) as file:
+                file.write(content)
+    return [folder / name for name in contents]
+
+
+def _png(save: Callable[[Mapping[str, Any], BinaryIO], None], result: Mapping[str, Any]) -> bytes:
+    image = BytesIO()
+    save(result, image)
+    return image.getvalue()
+
+
+def _own_files(folder: Path) -> set[str]:
+    """The names of the files that an earlier comparison wrote there, and that are unchanged."""
+    try:
+        earlier = json.loads((folder / _JSON).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return set()
+    present = [name for name in _BESIDE_THE_JSON if (folder / name).is_file()]
+    match earlier:
+        case {"format_version": _, "baseline": _, "files": dict(digests)}:
+            actual = {name: sha256((folder / name).read_bytes()).hexdigest() for name in present}
+            return {_JSON, *(name for name in present if digests.get(name) == actual[name])}
+        case {"format_version": _, "baseline": _}:
+            # A stored report may have no digests. Its Markdown must then begin as ours does.
+            if "report.md" not in present or (folder / "report.md").read_bytes().startswith(
+                b"### What differs"
+            ):
+                return {_JSON, *present}
+            return {_JSON}
+    return set()

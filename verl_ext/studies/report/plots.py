@@ -3,8 +3,7 @@
 import io
 from collections.abc import Callable, Mapping
 from itertools import chain, cycle
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from verl_ext.studies.report.sweep_plots import draw_sweep, swept
 
@@ -27,14 +26,14 @@ def sweep_panels(result: Mapping[str, Any]) -> dict[str, bytes]:
     return {key: _svg(draw_sweep, result, key) for key in swept(result)}
 
 
-def save_sweep_plot(result: Mapping[str, Any], path: Path) -> None:
+def save_sweep_plot(result: Mapping[str, Any], file: BinaryIO) -> None:
     from matplotlib.figure import Figure
 
     keys = swept(result)
     figure = Figure(figsize=(4.6 * len(keys), 3.4), layout="constrained")
     for place, key in enumerate(keys, start=1):
         draw_sweep(figure.add_subplot(1, len(keys), place), result, key)
-    figure.savefig(path, dpi=90)
+    figure.savefig(file, format="png", dpi=90)
 
 
 def _svg(draw: Callable[[Any, Mapping[str, Any], str], None], result: Mapping[str, Any], what: str) -> bytes:
@@ -46,7 +45,7 @@ def _svg(draw: Callable[[Any, Mapping[str, Any], str], None], result: Mapping[st
     return file.getvalue()
 
 
-def save_plot(result: Mapping[str, Any], path: Path) -> None:
+def save_plot(result: Mapping[str, Any], file: BinaryIO) -> None:
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
@@ -58,7 +57,7 @@ def save_plot(result: Mapping[str, Any], path: Path) -> None:
     legend = figure.legend(lines, ["arm"] * len(lines), loc="outside upper center", ncols=4, frameon=False)
     for text, arm in zip(legend.get_texts(), result["arms"], strict=True):
         text.set(text=arm, parse_math=False)
-    figure.savefig(path, dpi=90)
+    figure.savefig(file, format="png", dpi=90)
 
 
 def _titles(result: Mapping[str, Any]) -> list[str]:
