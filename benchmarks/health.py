@@ -62,12 +62,14 @@ HEALTHY = {
     ),
     "8 prompts, level at 0.3": Scenario(300, 8, {1: 0.3}),
     "8 prompts, level at 0.85": Scenario(300, 8, {1: 0.85}),
+    "64 prompts, level at 0.08": Scenario(300, 64, {1: 0.08}, samples=8),
     "32 prompts, 0.1 for 100 steps and then up to 0.7": Scenario(200, 32, {100: 0.1, 130: 0.7}),
     "TRL, 2 prompts, reward 0.2 to 1.5": TRL,
     "TRL, 2 prompts, level at 1": replace(TRL, accuracy={1: 0.5}),
     "reasoning, 128 prompts, 1,000 steps": LONG,
-    "reasoning, with twice the ups and downs": replace(LONG, wander=0.2),
 }
+# Its true accuracy falls by a quarter now and then, and comes back. It is neither healthy nor broken.
+UNSTEADY = {"reasoning, unsteady": replace(LONG, wander=0.2)}
 ONSET = 51
 
 
@@ -162,11 +164,11 @@ def delay(scenario: Scenario, kind: str, onset: int, seed: int) -> int | None:
 
 def print_simulated(seeds: range) -> None:
     rows: list[list[object]] = []
-    for name, scenario in HEALTHY.items():
+    for name, scenario in (HEALTHY | UNSTEADY).items():
         alarms = false_alarms(scenario, seeds)
         kinds = Counter(found[0].kind for found in alarms)
         rows.append([name, f"{len(alarms) / len(seeds):.1%}", ", ".join(kinds)])
-    print_table("Healthy runs", ["run", "with any finding", "kinds"], rows)
+    print_table("False alarms", ["run", "with any finding", "kinds"], rows)
     rows = []
     for name, fault in FAULTS.items():
         delays = [steps for steps in (delay(*fault, seed) for seed in seeds) if steps is not None]

@@ -1,8 +1,11 @@
 import math
+import shutil
 
 import pytest
 
-from verl_ext.contrasts.report import make_report
+from support.smoke import REPO
+from verl_ext.contrasts.report import check_free, make_report
+from verl_ext.errors import UsageError
 
 
 @pytest.mark.parametrize(
@@ -23,3 +26,14 @@ def test_the_verdict_on_a_second_update_after_an_equal_first(cosine, first, othe
         {"update": 2, "cosine": {"b": cosine}, "grad_norm": {"a": first, "b": other}, **named},
     ]
     assert make_report({}, {"a": "", "b": ""}, notes, [])["verdicts"]["b"].startswith(verdict)
+
+
+@pytest.mark.parametrize("name", ["report.html", "contrast_run/notes.txt", "contrast_run/config.yaml"])
+def test_a_contrast_replaces_its_own_files_and_no_others(tmp_path, name):
+    (tmp_path / "contrast_run").mkdir()
+    for own in ("report.json", "report.html"):
+        shutil.copy(REPO / "recipe/off_policy/results/contrast_mild" / own, tmp_path)
+    check_free(tmp_path)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(UsageError, match=f"{name} would be lost"):
+        check_free(tmp_path)

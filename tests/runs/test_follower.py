@@ -1,14 +1,18 @@
+import io
+
+from verl_ext.launch.display import report
+from verl_ext.launch.display.terminal import plain_console
 from verl_ext.runs import follower
 from verl_ext.runs.folder import SAVED, RunFolder
 from verl_ext.runs.follower import Follower
 
-OUTLIER = {"actor/probs_ratio_max": 50}
+MASKED = {"rollout_corr/rollout_rs_masked_fraction": 1}
 
 
 def test_an_earlier_starts_steps_are_not_news_and_those_trained_again_are(tmp_path):
     folder = RunFolder(tmp_path)
     folder.checkpoint(1).mkdir(parents=True)
-    for step, data in enumerate(({}, {SAVED: 1}, OUTLIER)):
+    for step, data in enumerate(({}, {SAVED: 1}, MASKED)):
         folder.append_metrics(step, data)
     run = Follower(folder, {})
     assert (run.new_steps(), run.new_warnings()) == ({}, [])
@@ -30,13 +34,26 @@ def test_each_byte_is_read_once_and_half_a_line_waits_for_its_end(tmp_path, monk
     assert (seen, starts) == ([[1], [2], []], [0, 24, 47])
 
 
-def test_each_warning_comes_once_and_an_idle_clip_is_none(tmp_path):
+def test_each_warning_comes_once_and_so_does_its_end(tmp_path):
     folder = RunFolder(tmp_path)
     folder.warn("shown before")
-    run, seen = Follower(folder, {"trainer.total_training_steps": 3}, warnings_shown=1), []
+    run, seen = Follower(folder, {}, warnings_shown=1), []
     folder.warn("a row was dropped")
-    for step in (1, 2, 3):
-        folder.append_metrics(step, OUTLIER | {"actor/pg_clipfrac": 0})
+    for step, share in enumerate((1, 1, 0, 0), start=1):
+        folder.append_metrics(step, dict.fromkeys(MASKED, share))
         run.new_steps()
-        seen.append([text.partition(",")[0] for text in run.new_warnings()])
-    assert seen == [["a row was dropped", "ratio outliers"], [], []]
+        seen.append([text.partition(":")[0] for text in run.new_warnings()])
+    begun = "nothing is learned, from step 1"
+    assert seen == [["a row was dropped", begun], [], [f"{begun}, ended at step 2."], []]
+
+
+def test_a_run_from_another_runs_checkpoint_shows_progress_time_left_and_warnings(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "time", type("StoppedClock", (), {"monotonic": lambda: 1000}))
+    settings = {"trainer.resume_mode": "resume_path", "trainer.resume_from_path": "old/global_step_10/"}
+    folder, shown = RunFolder(tmp_path), io.StringIO()
+    with report.show_progress(plain_console(shown), folder, settings | {"trainer.total_training_steps": 14}):
+        folder.append_metrics(10, {"val-core/set/acc/mean@1": 0.5})
+        folder.append_metrics(11, MASKED | {"timing_s/step": 60, "critic/score/mean": 0.5})
+    progress, warning, *_ = shown.getvalue().splitlines()
+    assert progress == "step 11/14  reward 0.50  0:03:00 left"
+    assert warning.startswith("warning: nothing is learned, from step 11")

@@ -25,7 +25,7 @@ STEPS = {
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    folder = recorded_run(tmp_path_factory.mktemp("page") / "<u>run", STEPS, [2, 0.1, 0.1, 0.1, 0.1])
+    folder = recorded_run(tmp_path_factory.mktemp("page") / "<u>run", STEPS, [2, *[0.1] * 5])
     write_page(folder, file := folder.path / "rollouts.html")
     with opened(file) as page:
         yield page, file

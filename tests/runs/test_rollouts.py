@@ -67,6 +67,9 @@ def test_a_later_format_and_a_file_that_is_no_page_are_refused(tmp_path):
     folder = recorded_run(tmp_path / "run", {1: GROUPS})
     with pytest.raises(UsageError, match="is no page"):
         write_page(folder, folder.metrics_file)
+    (mine := tmp_path / "mine.html").write_text("<title>Rollouts of my own</title>")
+    with pytest.raises(UsageError, match="is no page"):
+        write_page(folder, mine)
     folder.rollouts.file(1).write_bytes(gzip.compress(b'{"format_version": 2}\n'))
     with pytest.raises(UsageError, match=r"format version 2\. Upgrade"):
         write_page(folder, tmp_path / "page.html")

@@ -13,6 +13,9 @@ from verl_ext.runs.folder import RunFolder
 
 ROLLOUT = "actor_rollout_ref.rollout"
 STEPS = 8
+# Wasted rollouts are reported once they have lasted 15 steps.
+LONG = 16
+NO_SIGNAL = "most groups without signal"
 COMPILED = """
 import torch
 from verl_ext import objective
@@ -41,7 +44,7 @@ def with_answer(tiny, folder, answer):
 def test_a_learning_rate_of_a_tenth_collapses_the_entropy(tiny, tmp_path):
     warned = warnings_of(tiny.launch("gmpo", tmp_path / "run", f"{ACTOR}.optim.lr=0.1", steps=STEPS).ok())
     assert warned["entropy collapse"].endswith(f"Try {ACTOR}.optim.lr=0.01.")
-    assert not warned.keys() & {"task too hard", "task solved", "most groups without signal"}
+    assert NO_SIGNAL not in warned
 
 
 def test_a_learning_rate_of_1e_4_does_not(tiny, tmp_path):
@@ -50,19 +53,20 @@ def test_a_learning_rate_of_1e_4_does_not(tiny, tmp_path):
 
 
 def test_a_task_that_is_solved(tiny, tmp_path):
-    run = tiny.launch("cispo", tmp_path / "run", with_answer(tiny, tmp_path, "1"), steps=25).ok()
-    assert list(warnings_of(run)) == ["task solved"]
+    run = tiny.launch("cispo", tmp_path / "run", with_answer(tiny, tmp_path, "1"), steps=40).ok()
+    warned = warnings_of(run)
+    assert (list(warned), "looks solved" in warned[NO_SIGNAL]) == ([NO_SIGNAL], True)
 
 
 def test_a_task_that_is_too_hard_under_an_objective_that_reads_no_old_policy(tiny, tmp_path):
-    run = tiny.launch("reinforce", tmp_path / "run", with_answer(tiny, tmp_path, "9"), steps=STEPS).ok()
-    assert warnings_of(run).keys() - {"most responses truncated"} == {"task too hard"}
+    run = tiny.launch("reinforce", tmp_path / "run", with_answer(tiny, tmp_path, "9"), steps=LONG).ok()
+    assert "Try easier problems" in warnings_of(run)[NO_SIGNAL]
 
 
 def test_a_sampler_that_truncates(tiny, tmp_path):
-    warned = warnings_of(tiny.launch("gmpo", tmp_path / "run", f"{ROLLOUT}.top_k=1", steps=STEPS).ok())
-    assert warned.keys() - {"most responses truncated"} == {"the sampler truncates"}
-    assert warned["the sampler truncates"].endswith(f"Try {ROLLOUT}.top_k=-1.")
+    warned = warnings_of(tiny.launch("gmpo", tmp_path / "run", f"{ROLLOUT}.top_k=1", steps=LONG).ok())
+    assert warned.keys() - {"most responses truncated"} == {NO_SIGNAL}
+    assert warned[NO_SIGNAL].endswith(f"Try {ROLLOUT}.top_k=-1.")
 
 
 def test_bypass_mode_without_the_savings_logs_the_entropy_and_a_compiled_loss_is_recorded(tiny, tmp_path):

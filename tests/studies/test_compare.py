@@ -1,4 +1,5 @@
 import json
+import math
 import subprocess
 import sys
 import tracemalloc
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from support.studies import ACCURACY, LOSS, REWARD, made_up_run, stock_log
 from verl_ext.cli import app
+from verl_ext.studies import report
 from verl_ext.studies.comparison.loading import load_runs
 from verl_ext.studies.report.plots import svg_panels
 
@@ -203,3 +205,103 @@ def test_names_stay_text_in_markdown_and_on_the_terminal(tmp_path):
     assert name.replace("\x1b", r"\x1b") in [child.content for child in inline]
     assert "\x1b" not in printed(*runs)
     assert "[red](z)" in printed(*runs)
+
+
+EASY, HARD = "val-core/easy/acc/mean@1", "val-core/hard/acc/mean@1"
+
+
+def arms_of_logs(folder, **step_data):
+    """Three seeds of 20 steps for each arm, whose function gives a step's metrics."""
+    for arm, data in step_data.items():
+        for seed in range(3):
+            stock_log(folder / f"{arm}_seed{seed}.jsonl", {step: data(step, seed) for step in range(1, 21)})
+    return folder
+
+
+@pytest.mark.parametrize("lost", [{HARD: math.nan}, {HARD: None}, {HARD: math.inf}, {}], ids=str)
+def test_an_arm_that_lacks_the_harder_validation_set_does_not_win(tmp_path, lost):
+    arms_of_logs(
+        tmp_path,
+        a=lambda step, seed: {EASY: 0.9, HARD: 0.2 + seed / 100},
+        b=lambda step, seed: {EASY: 0.9} | lost,
+    )
+    result = compare(tmp_path)
+    assert (result["verdicts"][0]["winner"], list(result["rows"]["final_accuracy"]["arms"])) == (None, ["a"])
+    assert "Runs without final validation accuracy: 3 of b." in result["notes"]
+
+
+@pytest.mark.parametrize("lost", [{REWARD: math.nan}, {"timing_s/step": 1}], ids=str)
+@pytest.mark.parametrize("primary", ["last_10_reward", "average_reward"])
+def test_an_arm_without_rewards_from_step_11_does_not_win(tmp_path, lost, primary):
+    arms_of_logs(
+        tmp_path,
+        a=lambda step, seed: {REWARD: 1 - step / 40 + seed / 1000},
+        b=lambda step, seed: {REWARD: 1 - step / 40} if step <= 10 else lost,
+    )
+    assert compare(tmp_path, "--primary", primary)["verdicts"][0]["winner"] is None
+
+
+@pytest.mark.parametrize(("finals", "winner"), [([0.8, 0.9, 0.85], None), ([0.1, 0.2, 0.15], "base")])
+@pytest.mark.parametrize("fourth", [[0.1, 0.2, math.nan], [0.1, 0.2]], ids=["NaN", "stopped"])
+def test_an_arm_that_lost_a_run_can_lose_and_cannot_win(tmp_path, fourth, finals, winner):
+    made_up_run(two_arms(tmp_path, [0.5] * 4, finals) / "other3", "other", 3, fourth, steps=2)
+    (verdict,) = compare(tmp_path)["verdicts"]
+    assert (verdict["winner"], "1 run of other" in verdict["text"]) == (winner, True)
+
+
+def test_an_arm_whose_runs_all_stopped_does_not_win_at_the_step_where_they_did(tmp_path):
+    for seed in range(3):
+        made_up_run(tmp_path / f"a{seed}", "a", seed, [0.1, 0.2, 0.9])
+        made_up_run(tmp_path / f"b{seed}", "b", seed, [0.1, 0.5 + seed / 100], steps=2)
+    (verdict,) = compare(tmp_path)["verdicts"]
+    assert (verdict["winner"], "3 runs of b stopped early" in verdict["text"]) == (None, True)
+
+
+def test_a_nan_before_the_steps_that_a_figure_reads_does_not_matter(tmp_path):
+    arms_of_logs(
+        tmp_path,
+        a=lambda step, seed: {EASY: 0.2 + seed / 100},
+        b=lambda step, seed: {EASY: math.nan if step == 5 else 0.9},
+    )
+    assert compare(tmp_path)["verdicts"][0]["winner"] == "b"
+
+
+@pytest.fixture
+def quick_report(tmp_path, monkeypatch):
+    """Returns a function that compares into tmp_path/out. It draws no plots, which are slow."""
+    monkeypatch.setattr(report, "svg_panels", lambda result: {})
+    monkeypatch.setattr(report, "save_plot", lambda result, file: file.write(b"a plot"))
+    log = stock_log(tmp_path / "a.jsonl", {1: {REWARD: 0.5}})
+    (tmp_path / "out").mkdir()
+    return lambda code=0: printed(log, "--out", tmp_path / "out", code=code)
+
+
+@pytest.mark.parametrize("after_a_comparison", [False, True])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("report.md", "### What differs\nMy notes"),
+        ("report.html", "<p>Mine</p>"),
+        ("report.png", "my plot"),
+        ("report.json", '{"format_version": 1, "kind": "contrast"}'),
+        ("report.json", "[1"),
+    ],
+)
+def test_out_refuses_a_file_that_no_comparison_wrote(
+    tmp_path, quick_report, name, content, after_a_comparison
+):
+    if after_a_comparison:
+        quick_report()
+    (tmp_path / "out" / name).write_text(content)
+    before = {file: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert name in quick_report(code=2)
+    assert {file: file.read_bytes() for file in (tmp_path / "out").iterdir()} == before
+
+
+def test_out_replaces_an_earlier_comparison_also_one_without_digests(tmp_path, quick_report):
+    quick_report()
+    quick_report()
+    stored = json.loads((file := tmp_path / "out" / "report.json").read_text())
+    file.write_text(json.dumps({key: value for key, value in stored.items() if key != "files"}))
+    quick_report()
+    assert json.loads(file.read_text()) == stored

@@ -107,7 +107,7 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
         job.folder.path.mkdir(parents=True, exist_ok=True)
         job.folder.write_config(planning.check_arms([job], environ, 0, True)[job.arm].record, {})
         for step in () if job.arm in broken else (1, 2, 3):
-            job.folder.append_metrics(step, {"critic/score/mean": step, "actor/probs_ratio_max": 50})
+            job.folder.append_metrics(step, {"critic/score/mean": step, "actor/nonfinite_frac": 1})
             job.folder.warn("a row was dropped")
         return SimpleNamespace(ended=lambda: True, cause_of_failure=lambda: "The run failed: out of luck")
 
@@ -116,7 +116,7 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
     with pytest.raises(RunFailed, match="1 run failed: grpo, seed 0"):
         run(file)
     assert "grpo, seed 0: failed. The run failed: out of luck" in run.output.getvalue()
-    for warning in ("a row was dropped", "ratio outliers, from step 1"):
+    for warning in ("a row was dropped", "nothing is learned, from step 1"):
         assert run.output.getvalue().count(f"cispo [é], seed 0: warning: {warning}") == 1
     assert "failed before its first step" in (tmp_path / "runs" / "tiny" / "report.md").read_text()
     broken.clear()

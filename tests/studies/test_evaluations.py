@@ -1,12 +1,13 @@
 import json
 
 import pytest
-from scipy.stats import ttest_rel
+from scipy.stats import binomtest, ttest_rel
 from typer.testing import CliRunner
 
 import verl_ext
-from support.evaluations import begun, finished
+from support.evaluations import begun, finished, samples_for
 from verl_ext.cli import app
+from verl_ext.evaluation.report import make_report
 
 BEFORE = [0, 0, 0, 1, 0, 0, 1, 0, 0, 0, 1, 0]
 AFTER = [1, 1, 0, 1, 1, 1, 0, 1, 1, 1, 1, 1]
@@ -46,3 +47,36 @@ def test_what_cannot_be_compared_is_refused(pair, tmp_path):
             verl_ext.compare(pair[0], tmp_path / other)
     with pytest.raises(verl_ext.UsageError, match="would be lost"):
         verl_ext.compare(*pair, out=pair[0])
+
+
+def repeated(path, accuracies, times):
+    """An evaluation of a file that has each problem that many times, with one sample for each row."""
+    folder = begun(path, 1)
+    for index, (problem, accuracy) in enumerate(list(enumerate(accuracies)) * times):
+        folder.append(samples_for(index, [accuracy], problem=f"p{problem}"))
+    folder.write_report(make_report(folder.read_plan(), list(folder.finished_problems().values())))
+    return folder
+
+
+def test_repeats_of_a_problem_are_its_samples_and_do_not_narrow_the_interval(tmp_path):
+    report = repeated(tmp_path, [1] * 10 + [0] * 20, 32).read_report()
+    wilson = binomtest(10, 30).proportion_ci(method="wilson")
+    assert report["intervals"]["pass@1"] == pytest.approx(list(wilson))
+    assert (report["problems"], report["rows"], report["pass@32"]) == (30, 960, pytest.approx(1 / 3))
+
+
+def test_repeats_name_no_false_winner_even_in_a_report_that_counted_them_as_problems(tmp_path):
+    before, after = [1] * 10 + [0] * 20, [1] * 12 + [0] * 18
+    old, new = repeated(tmp_path / "old", before, 32), repeated(tmp_path / "new", after, 32)
+    old.write_report({"pass@1": 1 / 3, "problems": 960})
+    result = verl_ext.compare(old.path, new.path)
+    gap = result["rows"]["pass@1"]["differences"]["new"]
+    assert [gap["low"], gap["high"]] == pytest.approx(list(ttest_rel(after, before).confidence_interval()))
+    assert (result["problems"], result["verdicts"][0]["winner"]) == (30, None)
+
+
+def test_each_problem_counts_once_however_often_it_comes_and_nan_is_wrong():
+    rows = [samples_for(n, [x], problem=name) for n, (name, x) in enumerate([("a", 1)] * 3 + [("b", 0)])]
+    rows[-1][0]["acc"] = float("nan")
+    plan = {"model": "m", "samples": 1, "sampling": {}, "left_out": {"test.jsonl": 0}}
+    assert make_report(plan, rows)["pass@1"] == 0.5

@@ -25,8 +25,8 @@ STEPS = {
     },
     2: {REWARD: 0.75, "actor/grad_norm": float("nan"), "val-core/my set/acc/mean@4": 1.0, ACCURACY: 0.5},
 }
-FINITE = {
-    step: {name: pytest.approx(x) for name, x in data.items() if x == x} for step, data in STEPS.items()
+LOGGED = {
+    step: {name: pytest.approx(x, nan_ok=True) for name, x in data.items()} for step, data in STEPS.items()
 }
 RAY = "\x1b[36m(TaskRunner pid=81, ip=10.0.0.2)\x1b[0m "
 BAR = "Training Progress:  50%|█████     | 1/2 [00:12<00:12, 12.3s/it]"
@@ -60,7 +60,7 @@ def read(path):
 def test_the_console_gives_its_numbers_and_its_config(tmp_path, form, encoding):
     (file := tmp_path / "slurm-1.out").write_bytes("".join(map(form.format, printed())).encode(encoding))
     run, metrics = read(tmp_path)
-    assert (metrics, run.settings[LOSS], run.path) == (FINITE, "vanilla", file)
+    assert (metrics, run.settings[LOSS], run.path) == (LOGGED, "vanilla", file)
 
 
 def test_a_bar_may_touch_a_step_and_a_kill_may_cut_one(tmp_path):
@@ -69,7 +69,7 @@ def test_a_bar_may_touch_a_step_and_a_kill_may_cut_one(tmp_path):
         f"{steps[0]}{BAR}\n{BAR}{steps[1]} [repeated 2x]\n{steps[2][:-1]}"
     )
     run, metrics = read(file)
-    assert (metrics, run.settings) == ({step: FINITE[step] for step in (0, 1)}, {})
+    assert (metrics, run.settings) == ({step: LOGGED[step] for step in (0, 1)}, {})
     assert "torn" in run.notes[0]
 
 
@@ -97,7 +97,7 @@ def test_event_files_are_one_run_in_which_the_later_start_wins(tmp_path):
     first.write_bytes(first.read_bytes()[:-3])
     write_events(folder, {step: STEPS[step] for step in (1, 2)}, start=2)
     run, metrics = read(tmp_path)
-    assert (metrics, run.arm, run.seed) == (FINITE, "grpo", 3)
+    assert (metrics, run.arm, run.seed) == (LOGGED, "grpo", 3)
 
 
 def test_trls_reward_is_the_training_reward_in_its_state_and_its_events(tmp_path):
@@ -135,3 +135,46 @@ def test_a_file_that_is_no_log_is_refused_with_its_cause(tmp_path, name, content
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UsageError, match=cause):
         read(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "glued",
+    [
+        "{0}{1}(WorkerDict pid=9) Flash Attention needs {{bfloat16, 'sorry'\n",
+        "{0}{1}2026-01-01 10:00:00,123 INFO worker.py:1 -- Started\n",
+        "{0}{1}\n" + f"{RAY}DeprecationWarning: old\n{RAY}  warnings.warn(\n",
+        "{0}(Actor_0:1 WorkerDict pid=9) loading\n{1}\n",
+        "{0}\n" + RAY + "{1}\n",
+    ],
+)
+def test_other_output_in_any_line_of_the_config_does_not_lose_it(tmp_path, glued):
+    lines = [f"{RAY}{line}\n" for line in printed(seed=3)]
+    (file := tmp_path / "a.log").write_text("".join(lines))
+    whole = read(file)[0].settings
+    assert whole["data.seed"] == 3
+    for place in range(1, next(n for n, line in enumerate(lines) if "local_global" in line)):
+        damaged = glued.format(lines[place][:-5], lines[place][-5:-1])
+        file.write_text("".join([*lines[:place], damaged, *lines[place + 1 :]]))
+        assert read(file)[0].settings == whole
+
+
+@pytest.mark.parametrize(
+    "final",
+    [
+        {"test_score/gsm8k": 0.75},
+        {"val/test_score/gsm8k": 0.75},
+        {f"val-core/{'long ' * 9}set {n}/acc/mean@1": np.float64(n / 2) for n in range(4)},
+    ],
+)
+def test_the_final_validation_is_read_from_its_message(tmp_path, final):
+    message = pprint.pformat(f"Final validation metrics: {final}").splitlines()
+    lines = [f"step:1 - {REWARD}:0.5", f"step:2 - {REWARD}:0.5", *message]
+    (file := tmp_path / "a.log").write_text("".join(f"{RAY}{line}\n" for line in lines))
+    assert compare_paths([str(file)], None, None)["rows"]["final_accuracy"]["arms"]["a"]["mean"] == 0.75
+
+
+def test_the_last_10_steps_of_a_log_that_is_written_every_10_are_its_last_entry(tmp_path):
+    history = [{"step": step, "reward": step / 200} for step in range(10, 201, 10)]
+    TrainerState(log_history=history).save_to_json(tmp_path / "trainer_state.json")
+    (cell,) = compare_paths([str(tmp_path)], None, None)["rows"]["last_10_reward"]["arms"].values()
+    assert cell["mean"] == 1

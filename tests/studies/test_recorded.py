@@ -8,7 +8,6 @@ import pytest
 
 from support.smoke import REPO
 from support.studies import RECORDS
-from verl_ext.runs.health import COLLAPSES
 from verl_ext.studies.comparison import compare
 from verl_ext.studies.comparison.loading import load_runs
 
@@ -37,7 +36,7 @@ def test_it_shows_grpos_weight_stop_at_its_clip_and_cispos_go_past_it(study):
     assert all(min(by_seed(study, arm, "grpo_would_clip_frac")) > 0 for arm in ("grpo", "cispo"))
 
 
-def test_it_warns_of_the_sampler_at_a_lag_of_1_and_not_without():
+def test_the_asynchronous_runs_lag_by_1():
     lags = {
         max(
             data.get("training/off_policy/trajectory_staleness_worst/max", 0) for data in run.metrics.values()
@@ -45,13 +44,10 @@ def test_it_warns_of_the_sampler_at_a_lag_of_1_and_not_without():
         for run in load_runs([str(RECORDS["cispo/cispo_async"])])
     }
     assert lags == {1}
-    assert [arm for arm, _ in findings("cispo/cispo_async", "sampler mismatch")] == ["cispo"] * 2
-    assert findings("cispo/cispo_sync", "sampler mismatch") == []
 
 
 def test_it_finds_the_dual_clip_at_work_in_every_seed():
     assert min(by_seed("dual_clip/study", "dual_clip", "pg_clipfrac_lower")) > 0
-    assert findings("dual_clip/study", "a clip that never fired") == []
 
 
 def test_it_says_that_reinforce_coincides_with_cispo_with_the_hook_and_not_without():
@@ -84,12 +80,16 @@ def test_the_docs_give_the_part_of_gmpos_mean(setting):
     assert_in_the_docs(report_of(f"off_policy/{setting}", "grpo_wide"), ["gmpo"])
 
 
-def test_each_run_that_ends_at_0_is_found_to_have_collapsed_and_no_mild_one_is():
+def test_each_run_that_ends_at_0_is_found_to_have_collapsed():
     ends = report_of("off_policy/harsh")["rows"]["final_accuracy"]["arms"]
     at_0 = {(arm, int(seed)) for arm in ends for seed, value in ends[arm]["by_seed"].items() if value == 0}
     assert len(at_0) == 3
     assert at_0 <= set(findings("off_policy/harsh", "reward collapse"))
-    assert [found for kind in COLLAPSES for found in findings("off_policy/mild", kind)] == []
+
+
+@pytest.mark.parametrize("study", [name for name in RECORDS if name != "off_policy/harsh"])
+def test_no_other_study_has_a_finding(study):
+    assert report_of(study)["health"] == []
 
 
 @pytest.mark.parametrize("setting", ["mild", "harsh"])

@@ -53,7 +53,11 @@ def test_the_report_ranks_the_arms_and_counts_what_went_wrong(tmp_path):
     for job in list_jobs(study, Recipe(), tmp_path / "runs", None):
         final = finals[list(study.arms).index(job.arm)]
         made_up_run(
-            job.folder.path, "x", job.seed, [0.5] * 4 + [final[job.seed]] * 4 if final else [0.5] * 2, steps=7
+            job.folder.path,
+            "x",
+            job.seed,
+            [0.5] * 8 + [final[job.seed]] * 8 if final else [0.5] * 2,
+            steps=15,
         )
         config = job.folder.read_config()
         config["verl_ext"]["study"] = (
@@ -74,7 +78,7 @@ def test_the_report_ranks_the_arms_and_counts_what_went_wrong(tmp_path):
     expected = ttest_rel(finals[0], finals[4]).confidence_interval(1 - 0.05 / 10)
     assert [gap["low"], gap["high"]] == pytest.approx(list(expected))
     assert "2 of the 4 others cannot be told from it" in markdown(result)
-    assert write_reports(result, tmp_path)[-1].name == "report.grid.png"
+    assert tmp_path / "report.grid.png" in write_reports(result, tmp_path)
     assert "the primary metric against actor.optim.lr" in (tmp_path / "report.html").read_text()
 
 

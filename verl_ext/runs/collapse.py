@@ -14,9 +14,9 @@ from verl_ext.runs.log import Metrics
 _LENGTHS = (1, 2, 4, 8, 16, 32)
 # A collapse loses at least this share of the reward, counted from the lowest score.
 _LOSS = 0.25
-_BAR = 3
 _RECENT = 5
 _NOISE_STEPS = 30
+_ROUNDING = 1e-9
 
 
 def clearly_above(values: Sequence[float], limit: float) -> bool:
@@ -56,11 +56,11 @@ class RewardHistory:
     def has_risen(self, step: int) -> bool:
         """Whether the latest rewards up to that step are above the first ones by a standard error."""
         stop = bisect_right(self._steps, step)
-        length = min(_RECENT, stop // 2)
+        length = min(max(_RECENT, stop // 4), stop // 2)
         if not length:
             return False
         gain = self._mean(stop - length, stop) - self._mean(0, length)
-        return gain > math.sqrt(self._variance(0, stop) * 2 / length)
+        return gain > max(math.sqrt(self._variance(0, stop) * 2 / length), _ROUNDING)
 
     def falls(self) -> Iterator[Fall]:
         fall, since = None, 0
@@ -84,27 +84,30 @@ class RewardHistory:
                 continue
             before, peak_start = self._peaks[earlier][start - earlier + 1]
             after, limit = self._mean(start, stop), before - _LOSS * (before - floor)
-            if after >= limit:
+            if not after < limit < before:
                 continue
             clarity = (limit - after) ** 2 / (1 / earlier + 1 / later)
-            level = (earlier * before + later * after) / (earlier + later)
-            if clarity > max(clearest, self._chance(peak_start, stop, level)):
+            if clarity > max(clearest, self._chance(peak_start, stop, before, after)):
                 first = next(place for place in range(start, stop) if self._values[place] < limit)
                 clearest, fall = clarity, Fall(self._steps[first], before, after, limit)
         return fall
 
-    def _chance(self, start: int, stop: int, level: float) -> float:
+    def _chance(self, start: int, stop: int, before: float, after: float) -> float:
         """The largest squared fall of a single step that noise explains."""
         # The peak and the fall are picked from all pairs of steps, so a long run must pass a higher bar.
-        z_squared = _BAR * math.log(max(stop, 6))
+        z_squared = 3 * math.log(max(stop, 6))
         start = max(0, min(start, stop - _NOISE_STEPS))
         # This is close to Student's t², which allows for a variance that comes from few steps.
         freedom = 2 / 3 * (stop - start - 1)
         estimated = freedom * math.expm1(z_squared / freedom) * self._variance(start, stop)
+        # A rare reward varies in proportion to its size, so a peak of over twice the usual is less sure.
+        floor = self._floors[stop - 1]
+        estimated *= max(1, (before - floor) / (self._mean(start, stop) - floor) / 2)
         if not self._prompts:
             return estimated
         # The draw of prompts varies most if each prompt always gets the lowest or the highest score.
-        largest = (level - self._floors[stop - 1]) * (self._tops[stop - 1] - level) / self._prompts
+        level = (before + after) / 2
+        largest = (level - floor) * (self._tops[stop - 1] - level) / self._prompts
         return min(estimated, z_squared * largest)
 
     def _variance(self, start: int, stop: int) -> float:

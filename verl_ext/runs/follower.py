@@ -40,7 +40,7 @@ class Follower:
             key = (finding.kind, finding.step)
             if key not in self._ends_shown:
                 lines.append(str(finding))
-            elif self._ends_shown[key] != finding.end:
+            elif finding.end and not self._ends_shown[key]:
                 lines.append(f"{finding.kind}, from step {finding.step}, ended at step {finding.end}.")
             self._ends_shown[key] = finding.end
         self._news = False

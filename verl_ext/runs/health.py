@@ -16,6 +16,8 @@ from verl_ext.runs.curves import GENERATION_KL, REWARD, Curve, curve, entropy_cu
 from verl_ext.runs.log import Metrics
 
 COLLAPSES = ("entropy collapse", "entropy explosion", "reward collapse")
+# The share of groups with equal rewards at which training stalls. Half is usual on real data.
+_NO_SIGNAL = 0.9
 
 Settings = Mapping[str, Any]
 
@@ -54,78 +56,80 @@ def findings(metrics: Metrics, settings: Settings) -> list[Finding]:
     for fall in rewards.falls():
         detail = f"it fell from {fall.before:.3g} to {fall.after:.3g}. {_lower_rate(settings)}"
         found.append(Finding("reward collapse", fall.step, detail, fall.end))
-    # A collapse explains the wasted rollouts that follow it, whose usual remedies would mislead.
-    wasted = [
-        finding
-        for rule in (_no_signal(metrics, settings), _truncation(metrics, settings))
-        for finding in _breaches(rule, rewards)
-        if not any(fall.step <= finding.step + rule.length <= (fall.end or math.inf) for fall in found)
-    ]
-    for rule in (*_entropy(metrics, settings), *_mismatch(metrics, settings), *_masking(metrics)):
+    for rule in _entropy(metrics, settings):
         found += _breaches(rule, rewards)
-    return sorted([*found, *wasted], key=lambda finding: finding.step)
+    collapses = [(finding.step, finding.end or math.inf) for finding in found]
+    # A collapse explains the wasted rollouts that come with it, whose usual remedies would mislead.
+    for rule in (_no_signal(metrics, settings), _truncation(metrics, settings)):
+        for finding in _breaches(rule, rewards):
+            if not any(first <= finding.step + rule.length <= last for first, last in collapses):
+                found.append(finding)
+    for rule in (*_mismatch(metrics, settings), *_masking(metrics)):
+        found += _breaches(rule, rewards)
+    return sorted(found, key=lambda finding: finding.step)
 
 
 def _breaches(rule: _Limit, rewards: RewardHistory) -> Iterator[Finding]:
     """A finding begins once the mean is clearly past the limit, and ends once the mean is back."""
     steps, sign = list(rule.values), -1 if rule.is_lower else 1
     excess = [sign * (value - rule.limit) for value in rule.values.values()]
-    first, last, detail = None, 0, ""
+    first, last, detail = None, -1, ""
     for stop in range(rule.length, len(steps) + 1):
         window = slice(stop - rule.length, stop)
         beyond = [step for step, x in zip(steps[window], excess[window], strict=True) if x > 0]
         if first is not None:
+            last = max(beyond, default=last)
             if fmean(excess[window]) <= 0:
-                yield Finding(rule.kind, first, detail, max(beyond, default=last))
+                yield Finding(rule.kind, first, detail, last)
                 first = None
-        elif clearly_above(excess[window], 0):
-            if not (rule.harmless_if_learning and rewards.has_risen(steps[stop - 1])):
+        elif steps[window.start] > last and clearly_above(excess[window], 0):
+            harmless = rule.harmless_if_learning and rewards.has_risen(steps[stop - 1])
+            if not harmless:
                 mean = fmean(rule.values[step] for step in steps[window])
-                first, detail = beyond[0], rule.describe(mean, steps[window])
-        last = max(beyond, default=last)
+                first, last, detail = beyond[0], beyond[-1], rule.describe(mean, steps[window])
     if first is not None:
         yield Finding(rule.kind, first, detail)
 
 
 def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
-    entropy = entropy_curve(metrics, settings)
+    entropy, silent = entropy_curve(metrics, settings), _shares_without_signal(metrics)
     start = next(iter(entropy.values()), 0)
     if start <= 0:
         return []
 
     def describe(mean: float, steps: list[int]) -> str:
-        return (
-            f"it went from {start:.3g} to {mean:.3g}, and the reward has not risen. {_lower_rate(settings)}"
-        )
+        change = f"it went from {start:.3g} to {fmean(entropy[step] for step in steps):.3g}"
+        return f"{change}, and the reward has not risen. {_lower_rate(settings)}"
 
+    # Half of the entropy is already too little if the samples of a prompt no longer differ in reward.
+    of_limit = {
+        step: value / (start / 2 if silent.get(step, 0) > _NO_SIGNAL else start / 10)
+        for step, value in entropy.items()
+    }
     highest = max(2.5 * start, start + 1)
     return [
-        _Limit(
-            "entropy collapse", entropy, start / 10, 5, describe, is_lower=True, harmless_if_learning=True
-        ),
+        _Limit("entropy collapse", of_limit, 1, 5, describe, is_lower=True, harmless_if_learning=True),
         _Limit("entropy explosion", entropy, highest, 5, describe, harmless_if_learning=True),
     ]
 
 
-def _no_signal(metrics: Metrics, settings: Settings) -> _Limit:
+def _shares_without_signal(metrics: Metrics) -> Curve:
     shares = first_curve(metrics, ("reward/no_signal_frac", "savings/zero_advantage_frac"))
-    if not shares:
-        # verl's own log shows only whether no group at all had a signal.
-        shares = {step: float(top == 0) for step, top in curve(metrics, "critic/advantages/max").items()}
+    # verl's own log shows only whether no group at all had a signal.
+    return shares or {step: float(top == 0) for step, top in curve(metrics, "critic/advantages/max").items()}
 
+
+def _no_signal(metrics: Metrics, settings: Settings) -> _Limit:
     def describe(mean: float, steps: list[int]) -> str:
-        return (
-            f"{mean:.0%} of the groups had equal rewards. {_remedy_for_no_signal(metrics, settings, steps)}"
-        )
+        remedy = _remedy_for_no_signal(metrics, settings, steps)
+        return f"{mean:.0%} of the groups had equal rewards. {remedy}"
 
-    return _Limit("most groups without signal", shares, 0.9, 15, describe)
+    return _Limit("most groups without signal", _shares_without_signal(metrics), _NO_SIGNAL, 15, describe)
 
 
 def _remedy_for_no_signal(metrics: Metrics, settings: Settings, steps: Sequence[int]) -> str:
-    def level(values: Curve) -> float:
-        return fmean([values[step] for step in steps if step in values] or [math.nan])
-
-    if level(first_curve(metrics, ("reward/acc/mean", REWARD))) >= 0.9:
+    accuracy = first_curve(metrics, ("reward/acc/mean", REWARD))
+    if fmean(accuracy.get(step, 0) for step in steps) >= 0.9:
         return "The task looks solved. Try harder problems."
     top_k, top_p, temperature = (
         settings.get(f"{ROLLOUT}.{key}") for key in ("top_k", "top_p", "temperature")
@@ -135,9 +139,6 @@ def _remedy_for_no_signal(metrics: Metrics, settings: Settings, steps: Sequence[
     for key, value in (("top_p", top_p), ("temperature", temperature)):
         if value is not None and value < 0.5:
             return f"The sampler has little choice. Try {ROLLOUT}.{key}=1."
-    entropy = entropy_curve(metrics, settings)
-    if level(entropy) < next(iter(entropy.values()), 0) / 2:
-        return f"The policy has lost most of its entropy. {_lower_rate(settings)}"
     return "Try easier problems, or more samples of each."
 
 

@@ -18,7 +18,7 @@ def rank_arms(
     cells: Mapping[str, Any],
     health: Sequence[Mapping[str, Any]],
 ) -> list[dict[str, Any]]:
-    """Empty unless all runs are of a grid. `cells` has the primary metric of each arm that lacks no result."""
+    """Empty unless all runs are of a grid. `cells` has the primary metric of each complete arm."""
     grid = {run.arm: run.settings.get("verl_ext.study.grid") for run in runs}
     if not all(grid.values()):
         return []

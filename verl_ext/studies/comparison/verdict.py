@@ -33,7 +33,10 @@ def verdict(
             "and one seed cannot tell that from chance. Run at least 3 seeds an arm."
         )
     elif winner in incomplete:
-        text = f"No winner between {arm} and {baseline}: {winner} leads on {label}, {evidence}, but it lacks results."
+        text = (
+            f"No winner between {arm} and {baseline}: {label} differs by {evidence}, "
+            f"but {winner} lacks results, which may be its worst."
+        )
     elif gap.sign:
         result["winner"] = winner
         how = {1: "better", -1: "worse"}.get(good, "higher" if gap.sign > 0 else "lower")

@@ -22,10 +22,9 @@ _CONFIG_START = "{'actor_rollout_ref': {"
 _CONFIG_LINES = 5000
 _RAY_PREFIX = re.compile(r"\([\w.: ]{1,100} pid=\d+[^)]*\) ")
 _STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-# A line of pprint's, without whatever another writer has glued to its end.
-_PRINTED = re.compile(
-    rf"[ {{](?:{_STRING}|True|False|None|, |[-+\de.: \[\]{{}}])*(?:,|\}}|{_STRING}(?![:\]]))"
-)
+_TOKEN = rf"(?:{_STRING}|True|False|None|, |[-+\de.: \[\]{{}}])"
+# A line of pprint's, without what another writer has glued to its end. A comma in 10:00:00,123 ends none.
+_PRINTED = re.compile(rf"[ {{]{_TOKEN}*(?:(?<!:\d\d),|\}}|{_STRING})")
 _FINAL = "Final validation metrics"
 _FINAL_METRIC = re.compile(rf"'([^':]+)':\s*{_NUMBER}")
 # Before verl 0.3.
@@ -92,12 +91,12 @@ def _config(lines: list[str]) -> dict[str, Any]:
     kept, cut = [], ""
     for line in lines:
         own = _RAY_PREFIX.split(line.rstrip("\n"))[0]
-        whole = _PRINTED.match(own) or _PRINTED.match(cut + own)
+        whole = _PRINTED.match(f" {cut}{own}") or _PRINTED.match(own)
         if whole is None:
             cut = own if own.startswith(" ") else cut
             continue
         kept.append(whole[0])
-        cut = ""
+        cut = whole.string[whole.end() :]
         if whole[0].endswith("}"):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 config = ast.literal_eval("".join(kept))
