@@ -1,14 +1,16 @@
+import math
 import random
+from pathlib import Path
 
 import pytest
 import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from scipy.stats import ttest_rel
 
-from support.studies import made_up_run
+from support.studies import ACCURACY, made_up_run
 from verl_ext.errors import UsageError
 from verl_ext.studies.arms import Recipe
-from verl_ext.studies.comparison import compare_paths
+from verl_ext.studies.comparison import compare, compare_paths
 from verl_ext.studies.comparison.loading import Run
 from verl_ext.studies.comparison.measures import MEASURES
 from verl_ext.studies.comparison.sweep import rank_arms
@@ -78,7 +80,7 @@ def test_the_report_ranks_the_arms_and_counts_what_went_wrong(tmp_path):
     expected = ttest_rel(finals[0], finals[4]).confidence_interval(1 - 0.05 / 10)
     assert [gap["low"], gap["high"]] == pytest.approx(list(expected))
     assert "2 of the 4 others cannot be told from it" in markdown(result)
-    assert tmp_path / "report.grid.png" in write_reports(result, tmp_path)
+    assert write_reports(result, tmp_path)[-1].name == "report.grid.png"
     assert "the primary metric against actor.optim.lr" in (tmp_path / "report.html").read_text()
 
 
@@ -91,3 +93,16 @@ def test_among_eight_equal_arms_the_best_is_seldom_shown_ahead_of_any(tmp_path):
         _, *others = rank_arms(runs, [], MEASURES["final_accuracy"], cells, [])
         shown += any(entry["against_best"]["shown"] for entry in others)
     assert shown <= 0.05 * 400
+
+
+def test_an_arm_that_lacks_a_result_gets_no_rank():
+    finals = {"lr=1": [0.9, 0.9, math.nan], "lr=2": [0.5, 0.6, 0.7]}
+    runs = [
+        Run(Path(f"{arm}_{seed}"), {1: {ACCURACY: final}}, {"verl_ext.study.grid": [arm]}, arm, seed)
+        for arm, by_seed in finals.items()
+        for seed, final in enumerate(by_seed)
+    ]
+    assert [(entry["arm"], entry["rank"]) for entry in compare(runs)["ranking"]] == [
+        ("lr=2", 1),
+        ("lr=1", None),
+    ]

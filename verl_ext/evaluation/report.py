@@ -14,7 +14,7 @@ Problems = Sequence[Sequence[Sample]]
 
 def merge_repeats(rows: Iterable[Sequence[Sample]]) -> dict[str, list[Sample]]:
     """The samples of each distinct problem, by its digest. Some files have each problem many times."""
-    problems = defaultdict(list)
+    problems: dict[str, list[Sample]] = defaultdict(list)
     for samples in rows:
         problems[samples[0]["problem"]] += samples
     return dict(problems)

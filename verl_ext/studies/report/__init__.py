@@ -63,7 +63,7 @@ def write_reports(result: Mapping[str, Any], folder: Path) -> list[Path]:
         for name, content in contents.items():
             with replacing(folder / name) as file:
                 file.write(content)
-    return [folder / name for name in contents]
+    return [folder / name for name in dict.fromkeys([*texts, _JSON, *contents])]
 
 
 def _png(save: Callable[[Mapping[str, Any], BinaryIO], None], result: Mapping[str, Any]) -> bytes:
