@@ -9,7 +9,7 @@ from typing import Any
 from measuring import print_table
 from verl_ext.data.columns import Reading
 from verl_ext.data.prepare import prepare
-from verl_ext.rewards.choosing import suited_grader
+from verl_ext.rewards.choosing import Truth, suited_grader
 from verl_ext.rewards.graders import GRADERS
 
 _GRADED = "math_cot_100.jsonl"
@@ -40,7 +40,7 @@ def run(options: Namespace) -> tuple[dict[str, float], Any]:
 def _own_answers(file: Path) -> dict[str, object]:
     rows = prepare(str(file), None, Reading(), 0).train.to_pylist()
     answers = [row["reward_model"]["ground_truth"] for row in rows]
-    name = suited_grader(answers) or "none"
+    name = suited_grader([Truth(answer) for answer in answers])
 
     def paid(row: int, answer: str) -> float:
         response, extra = f"So it is $\\boxed{{{answer}}}$.", rows[row]["extra_info"]

@@ -51,7 +51,7 @@ def test_a_fraction_of_0_leaves_no_validation_file_not_even_an_earlier_one(tmp_p
 
 
 def test_every_dropped_row_has_a_count_and_a_reason(tiny, tmp_path):
-    (tmp_path / "b.csv").write_text("question,answer\na red,1\n,2\nb red,\nc red,\na a a a red,1\nblue,n/a\n")
+    (tmp_path / "b.csv").write_text("question,answer\na red,1\n,2\nb red,\nc red,\na a a a red,1\nblue,sky\n")
     output = data("b.csv", "--model", str(tiny.model), "--max-prompt-length", "5", "--val-file", "b.csv")
     for text in (
         "6 read, 2 kept",
@@ -60,8 +60,8 @@ def test_every_dropped_row_has_a_count_and_a_reason(tiny, tmp_path):
         "1 row: a prompt of more than 5 tokens (first at line 6)",
         # The template adds `user`, `<end>` and `assistant`.
         "4 to 5, median 4",
-        "1 not numbers (first at line 7: 'n/a')",
-        "training also has 2 validation prompts",
+        "1 not numbers (first at line 7: 'sky')",
+        "every training prompt is validated on",
     ):
         assert text in output
 

@@ -9,8 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from verl_ext.data.columns import Reading
-from verl_ext.data.prepare import prepare
+from verl_ext.data.prepare import prepare, write_table
 from verl_ext.data.summary import describe_data
+from verl_ext.data.written import as_written
 from verl_ext.errors import UsageError
 
 ROWS = [{"question": f"q{n}", "answer": str(n)} for n in range(6)]
@@ -51,13 +52,20 @@ def prepared(tmp_path):
         (
             {"passage": ["One.", "Two."], "question": "So?", "answers": {"text": ["x", "x"]}},
             "One.\nTwo.\nSo?",
-            "x",
+            ["x", "x"],
         ),
         ({"context": "Figs.", "question": "Figs. Why?", "answer": "9 (pieces of fig)"}, "Figs. Why?", "9"),
         ({"context": {"id": 1}, "question": "q", "answer": "['7']"}, "q", "7"),
         ({"problem": "q", "question": "q ", "solution": "So \\boxed{7}", "answer": "007"}, "q", "007"),
         ({"problem": "q", "solution": "\\boxed{1}. Then $\\boxed{\\frac{1}{2}}$ cm"}, "q", "\\frac{1}{2}"),
         ({"query": "q", "response": "3 + 4 is 7.\nThe answer is: 7"}, "q", "7"),
+        ({"question": "q", "table": "a | 1", "table_title": "T", "answer": 1}, "T\na | 1\nq", "1"),
+        ({"question": "q", "table": [["a", 1], ["b", 2]], "answer": 1}, "a | 1\nb | 2\nq", "1"),
+        ({"question": "q", "table": {"rows": ["a"]}, "answer": 1}, '{"rows": ["a"]}\nq', "1"),
+        ({"question": "q", "answer": ["Paris", "Paris, France"]}, "q", ["Paris", "Paris, France"]),
+        ({"question": "q", "answer": "", "label": "7"}, "q", "7"),
+        ({"prompt": None, "question": "q", "answer": "7"}, "q", "7"),
+        ({"prompt": "p", "question": "q", "reward_model": {"ground_truth": "7"}}, "p", "7"),
         ({"question": "q", "answer": "[1, 2]"}, "q", "[1, 2]"),
         ({"question": "q", "answer": "2 (x + 1)"}, "q", "2 (x + 1)"),
     ],
@@ -193,3 +201,47 @@ def test_several_sets_keep_their_layouts_and_each_is_a_source_with_rows_held_out
     result = prepare(name, None, Reading(), 0.5)
     for table in (result.train, result.val):
         assert sorted(table["data_source"].to_pylist()) == ["quiz"] * 2 + ["sums"] * 3
+
+
+@pytest.mark.parametrize(("train", "val"), [("a.jsonl,b.jsonl", None), ("a.jsonl", "b.jsonl")])
+def test_no_validation_prompt_is_trained_on_where_sets_overlap(tmp_path, train, val):
+    for name, numbers in (("a", range(60)), ("b", range(30, 200))):
+        (tmp_path / f"{name}.jsonl").write_bytes(lines({"question": f"q{n}", "answer": n} for n in numbers))
+    result = prepare(train, val, Reading(), None if val else 0.3)
+    trained, held_out = set(pairs(result.train)), set(pairs(result.val))
+    assert (trained & held_out, len(trained | held_out)) == (set(), 200)
+
+
+def test_one_text_about_other_pictures_is_no_overlap(tmp_path):
+    row = {"prompt": "<image> How many?", "reward_model": {"ground_truth": "1"}}
+    (tmp_path / "a.jsonl").write_bytes(lines([row | {"images": ["1.png"]}, row | {"images": ["2.png"]}]))
+    (tmp_path / "b.jsonl").write_bytes(lines([row | {"images": ["2.png"]}]))
+    assert prepare("a.jsonl", "b.jsonl", Reading()).train["images"].to_pylist() == [["1.png"]]
+
+
+WRITTEN = [
+    ({"target": 36, "numbers": [79, 17, 60]}, {"metadata": {"size": 3}}),
+    (["Paris", "Paris, France"], {"metadata": {"letters": ["a"], "empty": {}}, "level": 1}),
+    ("7", {"metadata": {"size": 0.5}, "level": "hard"}),
+]
+
+
+@pytest.mark.parametrize("one_file", [True, False])
+@pytest.mark.parametrize("verls_layout", [True, False])
+def test_answers_and_other_columns_reach_the_reward_as_they_were_written(tmp_path, verls_layout, one_file):
+    rows = [
+        {"prompt": f"q{n}", "reward_model": {"ground_truth": truth}, "extra_info": extra}
+        if verls_layout
+        else {"question": f"q{n}", "answer": truth, **extra}
+        for n, (truth, extra) in enumerate(WRITTEN)
+    ]
+    files = (
+        {"a.jsonl": rows} if one_file else {f"{x}.jsonl": [row] for x, row in zip("abc", rows, strict=True)}
+    )
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(lines(content))
+    write_table(prepare(",".join(files), None, Reading(), 0).train, tmp_path / "prepared.parquet")
+    again = prepare("prepared.parquet", None, Reading(), 0).train
+    for row, (truth, extra) in zip(map(as_written, again.to_pylist()), WRITTEN, strict=True):
+        own = {key: value for key, value in row["extra_info"].items() if key not in ("index", "origin")}
+        assert (row["reward_model"]["ground_truth"], own) == (truth, extra)

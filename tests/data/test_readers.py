@@ -4,6 +4,7 @@ import csv
 import datetime
 import io
 import json
+import re
 import unicodedata
 
 import datasets
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from verl_ext.data.columns import Reading
 from verl_ext.data.prepare import prepare
 from verl_ext.data.readers.records import NESTING, ROW_CHARACTERS
+from verl_ext.data.summary import describe_data
 from verl_ext.errors import UsageError
 
 ROWS = [("Café: 3, 4; or “5”?", "007"), ('Half of "one"\nis?', "1/2"), ("Cost in €?", "1,200")]
@@ -58,7 +60,7 @@ SAME = {
     "mark.csv": table_text(ROWS).encode("utf-8-sig"),
     "wide.txt": table_text(ROWS, delimiter="\t").encode("utf-16"),
     "unmarked.csv": table_text(ROWS).encode("utf-16-be"),
-    "windows.CSV": table_text(ROWS, delimiter=";").replace("\n", "\r\n").encode("cp1252"),
+    "windows.CSV": table_text(ROWS).replace("\n", "\r\n").encode("cp1252"),
     "mac.csv": unicodedata.normalize("NFD", table_text(ROWS)).replace("\n", "\r"),
     "title.csv": 'sep=,\n"Question" bank, 2026\n\n' + table_text([ROWS[0], ("", ""), (), *ROWS[1:]]),
     "spaces.csv": table_text(ROWS, (" Prompt", "Ground Truth "), quoting=csv.QUOTE_ALL).replace(
@@ -96,14 +98,12 @@ REFUSED = {
     "unanswered.csv": ("question,Antwort\nx,1\n", "no answer column.*--no-answers"),
     "header.csv": ("question,answer\n", "has no rows"),
     "empty.csv": ("", "is empty"),
-    "russian.csv": (
-        "question,answer\nСколько будет два плюс два?,4\nА три плюс три?,6\n".encode("cp1251"),
-        "line 2: this is not utf-8.*--encoding",
+    "bare.tsv": (
+        "Of 3, 4, and 5, which is odd?\tboth\nAdd 1, 2.\t3\n",
+        "has no header.* 'Of 3, 4, and 5, which",
     ),
-    "mixed.csv": (
-        ("question,answer\n" + "café,1\n" * 9).encode() + "thé,2\n".encode("cp1252"),
-        "line 11: this is not utf-8",
-    ),
+    "bare.csv": ("two plus two,4\n", "has no header"),
+    "either.csv": ("question;answer\nx;7\ny;1,200\n", "line 3: .*1,200 may be a decimal or a whole number"),
     "torn.jsonl": (
         '{"question": "x", "answer": 1}\n{"question": "y", "ans',
         "line 2: this is not valid JSON",
@@ -113,7 +113,7 @@ REFUSED = {
         "line 3: this is not valid",
     ),
     "key.json": ('[{"question": "x", "answer": 1, "answer": 2}]', "line 1.*'answer' comes twice"),
-    "many.json": ('[{"question": "x", "answer": [1, 2]}]', "line 1: a list stands where one text"),
+    "many.json": ('[{"question": ["x", "y"], "answer": 1}]', "line 1: a list stands where one text"),
     "half.json": ('[{"question": "\\ud83d", "answer": 1}]', "line 1: it holds half of a character"),
     "splits.json": (json.dumps({"train": OBJECTS, "test": OBJECTS}), "Name one with --sheet"),
     "deep.json": (f'[{{"question": {"[" * NESTING}{"]" * NESTING}}}]', "nested 32 levels"),
@@ -175,6 +175,45 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, n
 )
 def test_utf8_with_a_few_signs_is_not_taken_for_windows_1252(tmp_path, text):
     assert read(saved(tmp_path, "a.csv", table_text([(text, "1")]))) == [(text, "1")]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [
+        ("cp1250", "Petr má čtyři jablka a dvě hrušky. Kolik kusů ovoce přinesl včera do školy?"),
+        ("cp1250", "Győző két körtét és öt szőlőfürtöt vett. Hány gyümölcsöt vitt haza a hűtőbe?"),
+        ("cp1254", "Ayşe'nin beş kırmızı elması ve üç yeşil eriği var. Çantasında kaç meyve taşıyor?"),
+        ("cp1257", "Rūta turėjo šešis obuolius ir suvalgė du iš jų. Kiek obuolių liko krepšelyje?"),
+        ("cp1251", "Сколько будет два плюс два, если к ним прибавить ещё три?"),
+    ],
+)
+def test_a_spreadsheets_encoding_is_read_and_the_summary_shows_a_line(tmp_path, encoding, question):
+    rows = [("Plain", "1"), (question, "2")]
+    file = saved(tmp_path, "a.csv", table_text(rows, delimiter=";").encode(encoding))
+    assert read(file) == rows
+    summary = dict(describe_data(prepare(str(file), None, Reading())))["file"]
+    assert re.search(rf"read as \S+ \(line 3: .{re.escape(question[:20])}", summary)
+
+
+def test_utf8_is_read_where_its_first_sign_comes_late(tmp_path):
+    rows = [("x" * 300_000, "1"), ("Is ½ ≤ 1?", "2")]
+    assert read(saved(tmp_path, "a.csv", table_text(rows))) == rows
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (
+            ["0,125", "1,200", "1.234,5", "-3,5 %", "7", "a, b"],
+            ["0.125", "1.200", "1234.5", "-3.5 %", "7", "a, b"],
+        ),
+        (["0.125", "1,200"], ["0.125", "1,200"]),
+        (["NA", "NaN", "n/a", "Na", "none"], ["Na", "none"]),
+    ],
+)
+def test_decimal_commas_and_missing_values_in_a_file_with_semicolons(tmp_path, written, meant):
+    file = saved(tmp_path, "a.csv", table_text([("x", answer) for answer in written], delimiter=";"))
+    assert [answer for _, answer in read(file)] == meant
 
 
 def test_tsv_without_quoting_keeps_its_quotes(tmp_path):

@@ -66,6 +66,24 @@ def test_new_files_get_the_runs_template_and_a_grader_that_suits_them(tiny, tmp_
     assert [row[0]["content"] for row in found.problems["prompt"].to_pylist()] == ["Say red"]
 
 
+def test_each_file_has_its_own_grader(tiny, tmp_path):
+    (sums := tmp_path / "sums.csv").write_text("question,answer\nred,0.094\n")
+    (words := tmp_path / "words.csv").write_text("question,answer\na,red\nb,blue\nc,green\n")
+    found = plan(tiny.model, sums, words)
+    assert grader(found) == "mixed_reward"
+    assert found.problems["verl_ext_grader"].to_pylist() == ["numeric", "exact", "exact", "exact"]
+
+
+def test_a_runs_grader_of_verls_is_not_taken_to_rows_on_which_it_runs_code(tiny, tmp_path):
+    val = tmp_path / "val.jsonl"
+    val.write_text((tiny.task / "val.jsonl").read_text().replace("colours", "numina_cn_k12"))
+    verls = "reward.custom_reward_function.path=null"
+    run = ended(tiny, tmp_path, *tiny.overrides(3), f"data.val_files={val}", verls)
+    with pytest.raises(UsageError, match="numina_cn_k12 may run the model's text as code"):
+        plan(run)
+    assert plan(run, verls).config.reward.custom_reward_function.path is None
+
+
 def test_a_grader_that_was_named_stays_and_so_does_thinking(tiny, tmp_path):
     for split in ("train", "val"):
         (tmp_path / f"{split}.jsonl").write_text(

@@ -6,14 +6,18 @@ import shutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from transformers import AutoTokenizer
 
 from support import planning
 from support.planning import write_checkpoint
 from verl_ext.data.prepare import write_table
+from verl_ext.data.readers.arrow import FORMAT_KEY
 from verl_ext.errors import UsageError
 from verl_ext.integration.config.summary import describe_config
+from verl_ext.integration.rollout.dataset import TaskDataset
 from verl_ext.launch.checks import memory
 from verl_ext.launch.model import count_parameters, local_model
+from verl_ext.rewards.graders import mixed_reward
 from verl_ext.runs.folder import SAVED, RunFolder
 
 
@@ -22,7 +26,7 @@ def check(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def checked(*overrides, answers=range(20), **variables):
-        rows = (json.dumps({"question": f"q{n}", "answer": str(answer)}) for n, answer in enumerate(answers))
+        rows = (json.dumps({"question": f"q{n}", "answer": answer}) for n, answer in enumerate(answers))
         (tmp_path / "mine.jsonl").write_text("\n".join(rows))
         variables = {"MODEL_PATH": str(tiny.model), "TRAIN_FILE": "mine.jsonl"} | variables
         return planning.check(*overrides, **variables)
@@ -51,10 +55,15 @@ def test_answers_in_words_are_graded_by_exact_match_and_gpus_get_longer_response
 @pytest.mark.parametrize(
     ("overrides", "settings", "message"),
     [
-        ([], {"answers": [*range(19), "12,5"]}, "line 20: '12,5' is not a number"),
-        ([], {"answers": ["\\sqrt{2}"] * 20, "REWARD": "numeric"}, "set REWARD to exact, math"),
-        ([], {"answers": ["1,5"] * 20}, "Write numbers as 1234.5"),
-        ([], {"answers": ["Paris"] * 20, "REWARD": "choice"}, "choice does not pay for 1 of 1"),
+        ([], {"answers": [*range(19), "12,5"]}, "fits 1 of 20 answers, such as '12,5' at .*line 20"),
+        ([], {"answers": ["\\sqrt{2}"] * 20, "REWARD": "numeric"}, "numeric does not fit 20 of 20"),
+        ([], {"answers": ["1,5"] * 20}, "Numbers are written as 1234.5"),
+        ([], {"answers": [{"target": 36, "numbers": [79, 17]}] * 20}, "no built-in grader fits.* Set REWARD"),
+        (
+            [],
+            {"answers": ["Paris"] * 20, "REWARD": "choice"},
+            "choice gives a right response no reward for 1 of 1",
+        ),
         ([], {"TRAIN_FILE": "", "PROMPT_TEMPLATE": "{question}"}, "need TRAIN_FILE"),
         ([], {"answers": range(5)}, "the data has 4 to train on"),
         (["data.max_prompt_length=2"], {}, "no usable row: 20 with a prompt of more than 2 tokens"),
@@ -119,15 +128,15 @@ def test_a_launcher_takes_a_template(check):
 
 @pytest.fixture
 def in_verls_layout(check, tmp_path):
-    def checked(source, **variables):
+    def checked(source, *overrides, **variables):
         rewards = ({"style": "rule", "ground_truth": f"\\frac{{\\sqrt{{{n}}}}}{{2}}"} for n in range(20))
         rows = [
             {"data_source": source, "prompt": [{"role": "user", "content": "q"}], "reward_model": x}
             for x in rewards
         ]
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
-        plan = check("data.train_files=a.parquet", "data.val_files=a.parquet", TRAIN_FILE="", **variables)
-        return plan.config.reward.custom_reward_function
+        files = "data.train_files=a.parquet", "data.val_files=a.parquet"
+        return check(*files, *overrides, TRAIN_FILE="", **variables)
 
     return checked
 
@@ -135,30 +144,85 @@ def in_verls_layout(check, tmp_path):
 def test_verls_layout_gets_verls_grader_for_its_source_and_one_that_fails_its_answers_is_refused(
     in_verls_layout,
 ):
-    assert in_verls_layout("DigitalLearningGmbH/MATH-lighteval").path is None
-    assert in_verls_layout("mine").name == "math_reward"
-    with pytest.raises(UsageError, match=r"numeric does not pay for 20 of 20 .* at a\.parquet, row 1"):
+    assert (
+        in_verls_layout("DigitalLearningGmbH/MATH-lighteval").config.reward.custom_reward_function.path
+        is None
+    )
+    assert in_verls_layout("numina_cn_k12").config.reward.custom_reward_function.name == "math_reward"
+    with pytest.raises(
+        UsageError, match=r"numeric gives a right response no reward for 20 of 20 .* at a\.parquet, row 1"
+    ):
         in_verls_layout("mine", REWARD="numeric")
-    with pytest.raises(UsageError, match="verl's grader does not pay"):
+    with pytest.raises(UsageError, match="verl's grader gives a right response no reward"):
         in_verls_layout("openai/gsm8k")
-    with pytest.raises(UsageError, match="runs the model's code"):
-        in_verls_layout("apps")
 
 
-def test_a_run_that_began_without_a_files_choices_goes_on_with_its_rows_and_its_grader(check, tmp_path):
-    rows = [{"question": f"q{n}", "answer": "AB"[n % 2]} for n in range(20)]
-    (file := tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    # What the first release made of the file below.
-    plan, folder = check(TRAIN_FILE=file.name, REWARD="exact"), RunFolder(tmp_path / "runs" / "gmpo")
+def begun(plan, home):
+    folder = RunFolder(home / "runs" / "gmpo")
     write_checkpoint(folder, 1)
     folder.write_config(plan.record, {})
     folder.append_metrics(1, {SAVED: 1})
+    return folder
+
+
+def test_a_run_resumes_with_a_grader_of_verls_that_runs_code_only_if_the_user_says_so(
+    in_verls_layout, tmp_path
+):
+    begun(in_verls_layout("numina_cn_k12", "reward.custom_reward_function.path=null"), tmp_path)
+    with pytest.raises(UsageError, match="grader for numina_cn_k12 may run the model's text as code"):
+        in_verls_layout("numina_cn_k12")
+
+
+def test_a_reward_model_scores_in_place_of_the_default_grader(check, tiny):
+    settings = {"enable": "true", "model_path": tiny.model, "rollout.name": "vllm"}
+    overrides = [f"reward.reward_model.{key}={value}" for key, value in settings.items()]
+    config = check(*overrides, answers=[""] * 20).config
+    assert config.reward.custom_reward_function.path is None
+    assert describe_config(config)["reward"] == f"the reward model {tiny.model}"
+    with pytest.raises(UsageError, match="the reward model would score nothing"):
+        check(*overrides, REWARD="numeric")
+
+
+def test_each_set_is_graded_as_it_would_be_alone_on_the_rows_as_they_were_written(check, tiny, tmp_path):
+    sets = {"sums": [8] * 10, "words": [["eight", "acht"]] * 10, "algebra": [8] * 7 + ["x^2"] * 3}
+    for name, answers in sets.items():
+        rows = ({"q": f"{name} {n}", "a": x, "metadata": {name: n}} for n, x in enumerate(answers))
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    plan = check(TRAIN_FILE="sums.jsonl,words.jsonl,algebra.jsonl")
+    assert plan.config.reward.custom_reward_function.name == "mixed_reward"
+    write_table(next(iter(plan.data.files.values())), tmp_path / "train.parquet")
+    tokenizer = AutoTokenizer.from_pretrained(tiny.model)
+    dataset = TaskDataset("train.parquet", tokenizer, plan.config.data)
+    right = {"sums": set(), "words": set(), "algebra": set()}
+    for row in (dataset[place] for place in range(len(dataset))):
+        source, truth, extra = row["data_source"], row["reward_model"]["ground_truth"], row["extra_info"]
+        assert extra["metadata"] == {source: extra["index"]}
+        for response in ("It is 8.0 in all", "\\boxed{2^3}", "acht"):
+            if mixed_reward(response, truth, extra)["acc"]:
+                right[source].add(response)
+    assert right == {
+        "sums": {"It is 8.0 in all"},
+        "words": {"acht"},
+        "algebra": {"It is 8.0 in all", "\\boxed{2^3}"},
+    }
+
+
+def test_a_run_of_an_earlier_release_keeps_its_rows_and_its_grader_until_the_file_changes(check, tmp_path):
+    rows = [{"question": f"q{n}", "answer": "AB"[n % 2]} for n in range(20)]
+    (file := tmp_path / "quiz.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    # An earlier release made this of the file below, because it read neither choices nor tables.
+    plan = check(TRAIN_FILE=file.name, REWARD="exact")
+    (begun(plan, tmp_path).path / "data").mkdir()
     for path, table in plan.data.files.items():
-        write_table(table, path)
-    file.write_text("\n".join(json.dumps(row | {"choices": ["x", "y"]}) for row in rows))
+        pq.write_table(table.replace_schema_metadata({FORMAT_KEY: "1"}), path)
+    rows = [row | {"choices": ["x", "y"], "table": "a | 1"} for row in rows]
+    file.write_text("\n".join(map(json.dumps, rows)))
     resumed = check(TRAIN_FILE=file.name)
     assert (resumed.config.data, resumed.config.reward) == (plan.config.data, plan.config.reward)
-    assert "keeps the rows that it began with" in resumed.warnings[0]
+    assert resumed.data.files == {}
+    file.write_text("\n".join(map(json.dumps, [*rows[:-1], rows[-1] | {"question": "other"}])))
+    with pytest.raises(UsageError, match=r"data\.train_files: "):
+        check(TRAIN_FILE=file.name)
 
 
 def test_group_filtering_needs_its_metric_from_the_reward(check, tmp_path):

@@ -79,6 +79,16 @@ FRAMES = (
         ("\\boxed{4.5 \\times 10^{33}}", "4.5e33", 1, 1),
         ("\\boxed{\\textbf{(113) }}", "113", 1, 1),
         ("结果是-3", "-3", 1, 1),
+        ("\\boxed{9页}", "9", 1, 1),
+        ("\\boxed{9cm}", "9", 1, 1),
+        ("\\boxed{9万}", "9", 0, 1),
+        ("答案是9。一共用了3步", "9", 1, 1),
+        ("#### Final Answer\n7 apples in 2 bags", "7", 1, 1),
+        ("A: 2/3", "0.6666666667", 1, 1),
+        ("A: 0.666667", "2/3", 1, 1),
+        ("A: 2/3", "0.667", 0, 1),
+        ("A: 3000001/3", "1000000", 0, 1),
+        ("A: 125", "['0.125', '1/8']", 0, 1),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -144,6 +154,16 @@ def test_which_answers_are_numbers():
         ("<think>The answer is Oslo.</think>", "Oslo", 0),
         ("The answer is Oslo, or maybe Bergen", "Oslo", 0),
         ("The answer is (B)", "B", 1),
+        ("Yes.", "true", 1),
+        ("Yes.", "false", 0),
+        ("The answer is no", False, 1),
+        ("The answer is Home Rule League.", "The Home Rule League", 1),
+        ("an apple", "Apple", 1),
+        ("A B", "B", 0),
+        ("\\boxed{Paris, France}", ["Paris", "Paris, France"], 1),
+        ("\\boxed{France}", ["Paris", "Paris, France"], 0),
+        ("Zürich", '["Zurich", "Z\\u00fcrich"]', 1),
+        ("O'Hare", """['ORD' "O'Hare"]""", 1),
     ],
 )
 def test_exact_reward(response, truth, correct):
@@ -180,6 +200,16 @@ def test_math_reward():
         ("<answer>x^2 + 1</answer> in 3 steps", "1 + x^2", 1),
         ("\\boxed{\\text{Evelyn}}", "\\text{Evelyn}", 1),
         ("\\boxed{Aras}", "sara", 0),
+        ("So it is $5\\sqrt(3)$.", "5", 0),
+        ("So it is 5\\sqrt(3).", "5", 0),
+        ("So it is $5\\sqrt(3)$.", "5\\sqrt{3}", 1),
+        ("So it is $5\\unknown)3$.", "5", 0),
+        ("\\boxed{5 +* 3)}", "5", 0),
+        ("So it is $2^{10}$.", "1024", 1),
+        ("It costs $3, and with the tip $5.", "5", 1),
+        ("\\boxed{9页}", "9", 1),
+        ("\\boxed{2, 1}", "['1,2']", 1),
+        ("\\boxed{1}", ["1,2"], 0),
     ],
 )
 def test_math_is_right_about_sizes_percentages_and_corrections(response, truth, correct):
@@ -197,11 +227,20 @@ def test_math_is_right_about_sizes_percentages_and_corrections(response, truth, 
         "<think>A or C</think>I pick B.",
         "\\boxed{\\text{(B)}}",
         "<answer>B) Vitamin C</answer>",
+        "So \\boxed{3\\,\\text{A}}.\nAnswer: B",
+        "\\boxed{B.\\ \\text{Vitamin C}}",
+        "\\boxed{\\textbf{(B)}\\ \\text{vitamin A}}",
+        "Neither C nor A fits. The correct option is B.",
+        "C fails.\n\n### Final Answer\n\n**B**",
+        "C fails.\n#### Final Answer\nB. Vitamin C",
+        "b. zinc",
+        "选项A不对，答案是B。",
     ],
 )
 def test_a_choice_is_graded_by_its_letter(response):
     extra = {"choice_texts": ["Iron", "Vitamin C", "Zinc"]}
-    assert [choice_reward(response, letter, extra)["acc"] for letter in "ABC"] == [0, 1, 0]
+    for known in (extra, None):
+        assert [choice_reward(response, letter, known)["acc"] for letter in "ABC"] == [0, 1, 0]
 
 
 @pytest.mark.parametrize(
@@ -217,6 +256,9 @@ def test_a_choice_is_graded_by_its_letter(response):
         "\\boxed{A} \\boxed{B}",
         "\\boxed{AB}",
         "A vitamin, I guess",
+        "\\boxed{3\\,\\text{A}}",
+        "B. iron, or maybe C",
+        "A. iron B. zinc",
         "<think>The answer is B</think>",
     ],
 )
@@ -228,6 +270,9 @@ def test_mixed_grades_each_row_by_its_kind():
     assert mixed_reward("So 9.0 are left", "9")["acc"] == mixed_reward("The answer is 2:3", "2:3")["acc"] == 1
     assert mixed_reward("The answer is 5:3", "2:3")["acc"] == 0
     assert mixed_reward("I pick B.", "B", {"choice_texts": ["x", "y"]})["acc"] == 1
+    assert mixed_reward("I pick B.", "B")["acc"] == mixed_reward("\\boxed{x x}", "x^2")["acc"] == 1
+    assert mixed_reward("There are two", ["2", "two"])["acc"] == 0
+    assert mixed_reward("There are 2", ["two", "2"])["acc"] == 1
 
 
 STATED = ("#### {}", "The answer is {}.", "So $\\boxed{{{}}}$.", "<answer>{}</answer> after 3 tries")

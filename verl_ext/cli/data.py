@@ -18,7 +18,7 @@ def data(
     answer_column: str | None = None,
     no_answers: bool = Option(False, "--no-answers", help="Your reward needs none."),
     sheet: str | None = Option(None, help="Which sheet of a workbook, or list of a JSON file."),
-    encoding: str | None = Option(None, help="Of a file not in UTF-8, UTF-16 or Windows-1252."),
+    encoding: str | None = Option(None, help="The file's encoding, such as cp1250, if it is misread."),
     model: str | None = Option(
         None, envvar="MODEL_PATH", help="Whose tokens to count. The default is the CPU's model."
     ),
@@ -31,7 +31,7 @@ def data(
     """Put your problems into verl's columns, and say what was understood."""
     from verl_ext.configs.catalog import group_settings
     from verl_ext.data.columns import Reading
-    from verl_ext.data.prepare import Lengths, is_prepared, prepare, write_table
+    from verl_ext.data.prepare import Lengths, format_of, prepare, write_table
     from verl_ext.data.summary import describe_data
     from verl_ext.launch.display.terminal import plain_console, show_rows
     from verl_ext.launch.model import token_counter
@@ -39,7 +39,7 @@ def data(
     targets = (out / "train.parquet", out / "val.parquet")
     sources = {Path(source).expanduser().resolve() for source in _named_files(file, val_file)}
     for target in filter(Path.exists, targets):
-        if not is_prepared(target) or sources & {target.resolve(), out.resolve()}:
+        if not format_of(target) or sources & {target.resolve(), out.resolve()}:
             raise UsageError(f"This would overwrite {target}. Choose another --out.")
     if no_tokens and max_prompt_length is not None:
         raise UsageError("--max-prompt-length needs the tokens counted. Remove --no-tokens.")

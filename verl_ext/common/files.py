@@ -7,23 +7,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from charset_normalizer import from_bytes
+import chardet
 
 from verl_ext.errors import UsageError
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-
 
 def read_text(path: Path, named: str | None = None, remedy: str = "Save it as UTF-8.") -> tuple[str, str]:
-    """The text, with plain line ends, and its encoding. A byte-order mark wins over a `named` encoding."""
+    """Return the text, with plain line ends, and its encoding, which is detected unless it is `named`."""
     return decoded(path.read_bytes(), path, named, remedy)
 
 
 def decoded(data: bytes, path: Path, named: str | None, remedy: str) -> tuple[str, str]:
-    found = from_bytes(data, cp_isolation=_ENCODINGS)
-    # `best` alone takes UTF-8 with mathematical signs for cp1252, in one short file of 30.
-    match = next((match for match in found if match.encoding == "utf_8"), found.best())
-    encoding = match.encoding if match and (match.bom or not named) else named or "utf-8"
+    # By default chardet reads only the start, which may be plain ASCII.
+    encoding = named or chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff"), encoding
     except LookupError:

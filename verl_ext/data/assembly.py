@@ -1,5 +1,6 @@
 """A row's prompt and answer, from all the columns that make up its problem."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from string import ascii_uppercase
@@ -86,4 +87,9 @@ def is_text(value: Any) -> bool:
 
 
 def _passage(value: Any) -> str:
-    return "\n".join(map(as_text, value)) if isinstance(value, list) else as_text(value)
+    """Return a cell as text. A list has a line for each item, and a table has bars between its cells."""
+    if isinstance(value, Mapping):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    if not isinstance(value, list):
+        return as_text(value)
+    return "\n".join(" | ".join(map(_passage, row if isinstance(row, list) else [row])) for row in value)

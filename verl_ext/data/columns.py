@@ -27,7 +27,17 @@ _ANSWER_NAMES = (
 _SHORT_ANSWER_NAMES = (*_ANSWER_NAMES, ("a",))
 _SYSTEM_NAMES = (("system", "systemprompt"),)
 # What a question is about, in the order in which a prompt has them.
-_BODY_NAMES = ("background", "context", "passage", "article", "story", "paragraph", "premise", "body")
+_BODY_NAMES: tuple[str, ...] = (
+    "background",
+    "context",
+    "passage",
+    "article",
+    "story",
+    "paragraph",
+    "premise",
+    "body",
+)
+_BODY_NAMES += ("table title", "table")
 _CHOICES_NAMES = (("choices", "options", "answerchoices", "answeroptions"), ("endings", "candidates"))
 _ONE_CHOICE = re.compile(r"(?:(?:option|choice|answer|op)([a-j0-9])|([a-j]))")
 
@@ -42,8 +52,6 @@ class Reading:
     sheet: str | None = None
     encoding: str | None = None
     template: str | None = None
-    assembles: bool = True
-    """False reads a prompt and an answer from one column each, for a run that was begun so."""
 
     def header_score(self, names: Iterable[str]) -> int:
         """2 for names with a prompt and an answer column, 1 for a prompt column alone, and else 0."""
@@ -83,7 +91,9 @@ def choose_columns(
     """`rows` are the first ones."""
 
     def one(role: str, named: str | None, usual: Sequence[Sequence[str]]) -> str | None:
-        found = _matches(names, named, usual)
+        # An empty column gives way to a full one.
+        full = [name for name in names if any(not _is_empty(row.get(name)) for row in rows)]
+        found = _matches(full, named, usual) or _matches(names, named, usual)
         twins = all(len({str(row.get(name)).strip() for name in found}) == 1 for row in rows)
         if len(found) > 1 and not twins:
             raise NeedsOption(
@@ -96,6 +106,8 @@ def choose_columns(
 
     spelled = {plain_name(name): name for name in names}
     guesses = not (reading.prompt_column or reading.template)
+    if guesses and not reading.answer_column and {"prompt", "reward_model"} <= set(names):
+        return Columns("prompt", "reward_model", None)
     context = spelled.get("input") if "instruction" in spelled and guesses else None
     names = [name for name in names if name != context]
     if reading.template:
@@ -105,7 +117,7 @@ def choose_columns(
     usual = _SHORT_ANSWER_NAMES if plain_name(prompt or "") == "q" else _ANSWER_NAMES
     answer = one("answer", reading.answer_column, usual)
     columns = Columns(prompt, answer, next(iter(_matches(names, None, _SYSTEM_NAMES)), None), context)
-    if columns.verl_layout or not reading.assembles:
+    if columns.verl_layout:
         return columns
     names = [name for name in names if name != answer]
     body = [name for usual in _BODY_NAMES if guesses for name in _matches(names, None, [[usual]])]
@@ -123,6 +135,10 @@ def check_template(reading: Reading, names: Sequence[str], where: str) -> None:
             f"{where}: the prompt template has {fault}. "
             f"The columns are {one_line(', '.join(map(repr, names)))}. For a brace itself, write two."
         )
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or str(value).strip() in ("", "nan", "[]")
 
 
 def _choices(names: Sequence[str]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 _CURRENCY = "$€£¥₹₩"
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
+_DIGITS = r"(?:(?!0)\d{1,3}(?:,\d{3})+(?!\d)|\d+)"
 _DECIMAL = rf"(?:{_DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{{1,3}}(?!\d))?"
 # A minus is a sign only where it cannot be a subtraction or a range.
 _NUMBER = re.compile(
@@ -27,15 +27,21 @@ _SCALES = {
     "million": 10**6,
     "billion": 10**9,
     "trillion": 10**12,
+    "万": 10**4,
+    "亿": 10**8,
 }
 # The letters that are no unit and no word.
 _VARIABLES = "bijknpqruvwxyz"
-_UNIT = re.compile(rf"\s?[%°]?(?: (?!(?:{'|'.join(_SCALES)}|[{_VARIABLES}π]|pi)\b)[^\W\d]+){{0,2}}\.?")
+# Chinese, Japanese and Korean write a unit with no space before it, and so do many with metric units.
+_BEFORE_UNIT = r"(?: |(?=[\u3040-\u9fff\uac00-\ud7af]|(?:[cmk]m|[mk]g|m[lL])\b))"
+_UNIT = re.compile(
+    rf"\s?[%°]?(?:{_BEFORE_UNIT}(?![十百千万亿]|(?:{'|'.join(_SCALES)}|[{_VARIABLES}π]|pi)\b)[^\W\d]+\b){{0,2}}\.?"
+)
 _POWER_OF_TEN = re.compile(
     r"(?<=\d) ?(?:\\times|\\cdot|[×x*·]) ?10\^(?:\{ ?([-+]?\d{1,3}) ?\}|([-+]?\d{1,3})(?![\d.]))"
 )
 _NEGATED = re.compile(r"(?<![\w)])-\((\d+/\d+)\)")
-_SCALE = re.compile(rf" ({'|'.join(_SCALES)})\b", re.IGNORECASE)
+_SCALE = re.compile(rf" ?({'|'.join(_SCALES)})(?![a-z])", re.IGNORECASE)
 _OPERATOR = r"(?:[+×·÷*/^]|\*\*|\\(?:times|cdot|div|pm)\b)"
 # What makes a number part of an expression, after it and before it.
 _GOES_ON = re.compile(
@@ -80,6 +86,20 @@ def is_number(text: str) -> bool:
     normal = _normal(text).strip().removeprefix("+")
     match = _NUMBER.match(normal)
     return bool(match and _value(match) is not None and _UNIT.fullmatch(normal, match.end()))
+
+
+def same_number(one: Fraction, other: Fraction) -> bool:
+    """Return whether they are equal, or one is a recurring fraction that the other gives to six digits."""
+    if one == other:
+        return True
+    decimal, fraction = sorted((one, other), key=_recurs)
+    if _recurs(decimal) or not _recurs(fraction) or decimal.denominator == 1:
+        return False
+    return abs(decimal - fraction) <= min(abs(fraction), 1000) * Fraction(5, 10**6)
+
+
+def _recurs(value: Fraction) -> bool:
+    return pow(10, value.denominator.bit_length(), value.denominator) != 0
 
 
 def _normal(text: str) -> str:

@@ -20,7 +20,7 @@ from verl_ext.data.problems import Account, Problem, Tally, read_problems
 from verl_ext.data.readers import open_sources, sets_in
 from verl_ext.data.readers.arrow import FORMAT_KEY, FORMAT_VERSION, VALIDATION_SPLITS
 from verl_ext.data.readers.records import Source
-from verl_ext.data.verl_table import verl_table
+from verl_ext.data.verl_table import joined_tables, verl_table
 from verl_ext.errors import UsageError, refusing_os_errors
 
 CountTokens = Callable[[Sequence[Messages]], list[int]]
@@ -29,7 +29,6 @@ CountTokens = Callable[[Sequence[Messages]], list[int]]
 _VAL_SHARE, _VAL_PROMPTS = 0.1, 200
 _BATCH = 512
 _A_SPLIT = re.compile(rf"(data|train|{'|'.join(VALIDATION_SPLITS)}|\d+)([-_]\d.*)?")
-_THOUSANDS_OR_DECIMAL = re.compile(r"-?[1-9]\d{0,2}[,.]\d{3}")
 
 
 @dataclass(frozen=True)
@@ -57,8 +56,8 @@ class Prepared:
     train: pa.Table
     val: pa.Table | None
     loaded: list[Loaded]
-    overlap: Tally | None
-    """Validation prompts that are also trained on."""
+    validates_on_training: bool
+    """Whether the user has given every training prompt for validation too."""
     digests: tuple[str, str]
     """Of the sources of `train`, and of those of `val`."""
 
@@ -97,16 +96,31 @@ def prepare(
             val.append(whole(held_out))
         train.append((part, problems))
     val += [whole(held_out or source) for source, held_out in given]
-    trained = {problem.key for _, problems in train for problem in problems}
-    both = [problem.place for _, problems in val for problem in problems if problem.key in trained]
     digests = _digest(train), _digest(val or train)
-    return Prepared(
-        _table(train),
-        _table(val) if val else None,
-        loaded,
-        Tally(len(both), both[0]) if both else None,
-        digests,
-    )
+    apart = _without_prompts_of(val, train)
+    return Prepared(_table(apart or train), _table(val) if val else None, loaded, not apart, digests)
+
+
+def _without_prompts_of(val: list[_Part], train: list[_Part]) -> list[_Part]:
+    """Return the training rows whose prompts are not held out. A set with none is left out."""
+
+    def identity(problem: Problem) -> tuple[bytes, int]:
+        # One text may be asked about many pictures.
+        return problem.key, hash(repr([problem.others.get(name) for name in ("images", "videos", "audios")]))
+
+    held_out = {identity(problem) for _, problems in val for problem in problems}
+    keys = {key for key, _ in held_out}
+    shared = [[p for p in problems if p.key in keys and identity(p) in held_out] for _, problems in train]
+    if sum(map(len, shared)) == sum(len(problems) for _, problems in train):
+        return []
+    apart = []
+    for (part, problems), dropped in zip(train, shared, strict=True):
+        numbers = {problem.number for problem in dropped}
+        for problem in dropped:
+            part.account.remark("not trained on, because the prompt is validated on", problem.place)
+        if len(numbers) < len(problems):
+            apart.append((part, [problem for problem in problems if problem.number not in numbers]))
+    return apart
 
 
 def prepare_test_sets(name: str, reading: Reading, lengths: Lengths | None) -> list[tuple[Loaded, pa.Table]]:
@@ -120,20 +134,20 @@ def _table(parts: list[_Part]) -> pa.Table:
     """Several sets each get a `data_source`, and so their own validation figures."""
     if len(parts) == 1:
         return verl_table(parts[0][1], parts[0][0].columns, parts[0][0].source)
-    names = _set_names([part.source for part, _ in parts])
+    names = set_names([part.source for part, _ in parts])
     tables = [
         verl_table(rows, part.columns, part.source, name)
         for (part, rows), name in zip(parts, names, strict=True)
     ]
     try:
-        return pa.concat_tables(tables, promote_options="permissive")
+        return joined_tables(tables)
     except pa.ArrowException as error:
         raise UsageError(
             f"{', '.join(names)} cannot be joined: {one_line(str(error))}. Rename that column in one of them."
         ) from None
 
 
-def _set_names(sources: Sequence[Source]) -> list[str]:
+def set_names(sources: Sequence[Source]) -> list[str]:
     """A file's name, or its folder's where that is only a split's, as a part of a metric's name."""
     names: list[str] = []
     for source in sources:
@@ -157,12 +171,13 @@ def write_table(table: pa.Table, path: Path) -> None:
         pq.write_table(table.replace_schema_metadata(metadata), file, row_group_size=50_000)
 
 
-def is_prepared(path: Path) -> bool:
+def format_of(path: Path) -> int:
+    """Return the format version of a file that `write_table` wrote, and 0 for any other."""
     try:
         with path.open("rb") as file:
-            return FORMAT_KEY in (pq.read_schema(file).metadata or {})
+            return int((pq.read_schema(file).metadata or {}).get(FORMAT_KEY, 0))
     except (pa.ArrowException, OSError):
-        return False
+        return 0
 
 
 def _load(source: Source, reading: Reading, lengths: Lengths | None) -> Loaded:
@@ -181,8 +196,6 @@ def _load(source: Source, reading: Reading, lengths: Lengths | None) -> Loaded:
             if loaded.not_numbers is None:
                 loaded.not_numbers = Tally(0, f"{problem.place}: {one_line(problem.answer, 60)!r}")
             loaded.not_numbers.rows += 1
-        elif source.decimal_commas and _THOUSANDS_OR_DECIMAL.fullmatch(problem.answer):
-            account.remark("graded with a comma for thousands and a point for decimals", problem.place)
     if not loaded.problems:
         reasons = "; ".join(f"{tally.rows:,} with {reason}" for reason, tally in account.dropped.items())
         raise UsageError(f"{source.name} has no usable row: {reasons}. Check its columns and lengths.")

@@ -1,13 +1,14 @@
 """One source's rows as problems, with an account of every row that is not one."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterator, Sized
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from typing import Any
 
-from verl_ext.data.answers import after_hashes, answer_text, final_answer
+from verl_ext.data.answers import after_hashes, answer_of, final_answer
 from verl_ext.data.assembly import (
     add_choices,
     answering,
@@ -21,12 +22,15 @@ from verl_ext.data.assembly import (
 from verl_ext.data.cells import Ambiguous, Messages, as_messages, as_text
 from verl_ext.data.choices import TEXTS_KEY
 from verl_ext.data.columns import Columns, Reading, choose_columns, missing_column, plain_name
+from verl_ext.data.decimals import decimal_sign, with_decimal_point
 from verl_ext.data.readers.records import ROW_CHARACTERS, Record, Source, repeats_header, too_long
 from verl_ext.errors import UsageError
 
 # JSON rows may lack a key, so the columns are those of this many.
 _ROWS_FOR_COLUMNS = 100
 _SPREADSHEET_ERRORS = {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!", "#SPILL!"}
+# How R, pandas and databases write a missing value.
+_MISSING = {"NA", "N/A", "n/a", "NaN", "nan", "<NA>", "NULL", "\\N"}
 _NO_CHOICE = "\0"
 _MEDIA_FILE = re.compile(r"^(data|https?):|\.(png|jpe?g|gif|webp|bmp|tiff?|mp[34]|wav|flac)\b", re.IGNORECASE)
 
@@ -37,11 +41,18 @@ class Problem:
     """Among the source's records, from 0."""
     place: str
     messages: Messages
-    answer: str
+    truth: Any
+    """The answer as text, or as the list or mapping that the file has."""
     others: dict[str, Any]
     """The other columns, or in verl's layout all of them."""
     key: bytes
     """The same for prompts that differ only in spacing."""
+
+    @property
+    def answer(self) -> str:
+        if isinstance(self.truth, str):
+            return self.truth
+        return json.dumps(self.truth, ensure_ascii=False, default=str)
 
 
 @dataclass
@@ -71,6 +82,8 @@ class _Layout:
     names: list[str]
     answering: str | None
     """How an answer names its choice."""
+    decimal_sign: str | None
+    """None where the file leaves it open."""
 
 
 def read_problems(source: Source, reading: Reading, account: Account) -> tuple[Columns, Iterator[Problem]]:
@@ -84,14 +97,22 @@ def read_problems(source: Source, reading: Reading, account: Account) -> tuple[C
         names |= {name: plain_name(name) for name in record.values if plain_name(name) not in known}
     columns = choose_columns(list(names), reading, source.name, [record.values for record in head])
     # A structure under such a name is no passage.
-    body = (name for name in columns.body if all(is_text(cell(row.values, name) or "") for row in head))
+    body = (
+        name
+        for name in columns.body
+        if plain_name(name) == "table" or all(is_text(cell(row.values, name) or "") for row in head)
+    )
     columns, way = replace(columns, body=tuple(body)), None
     if columns.choices:
         # Whether an index counts from 0 or from 1 may show only in the last row.
         head += source.records
         way = answering([record.values for record in head], columns)
         columns = columns if way else replace(columns, choices=())
-    layout = _Layout(columns, reading, list(names), way)
+    sign: str | None = "."
+    if source.decimal_commas:
+        head += source.records
+        sign = decimal_sign([as_text(cell(record.values, columns.answer)) for record in head])
+    layout = _Layout(columns, reading, list(names), way, sign)
 
     def problems() -> Iterator[Problem]:
         for number, record in enumerate(chain(head, source.records)):
@@ -137,7 +158,7 @@ def _cleaned(number: int, record: Record, layout: _Layout, account: Account) -> 
     choices = choices_of(others, columns)
     for used in (columns.prompt, columns.context):
         _take(others, used)
-    answer = answer_text(_take(others, columns.answer))
+    answer = answer_of(_take(others, columns.answer))
     for name in (name for name, value in others.items() if _is_media(name, value)):
         raise Ambiguous(
             f"the column {name!r} holds media, which the prompt would lack. Remove it, or give the rows "
@@ -154,17 +175,25 @@ def _cleaned(number: int, record: Record, layout: _Layout, account: Account) -> 
     as_it_was = not reading.needs_answers and choices and messages and choices.are_in(messages[-1]["content"])
     if choices and layout.answering and answer and not as_it_was:
         add_choices(messages, choices)
-        others[TEXTS_KEY], answer = choices.texts, letter_of(choices, answer, layout.answering) or _NO_CHOICE
+        others[TEXTS_KEY], answer = (
+            choices.texts,
+            letter_of(choices, as_text(answer), layout.answering) or _NO_CHOICE,
+        )
         account.remark(f"the answer was {layout.answering}, and is its choice's letter", record.place)
-    else:
-        final, how = (final_answer if reading.needs_answers and reading.assembles else after_hashes)(answer)
+    elif isinstance(answer, str):
+        final, how = (final_answer if reading.needs_answers else after_hashes)(answer)
         if how:
             others.setdefault("solution", answer)
-            answer = final
             account.remark(how, record.place)
+        answer = final
+        if reading.needs_answers:
+            answer = "" if final in _MISSING else with_decimal_point(final, layout.decimal_sign)
+        if answer and answer != final:
+            account.remark("the answer's decimal comma is now a point", record.place)
+    problem = Problem(number, record.place, messages, answer, others, _key(messages))
     # Raises here, where the place is known, on what Parquet could not store.
-    answer.encode()
-    return Problem(number, record.place, messages, answer, others, _key(messages))
+    problem.answer.encode()
+    return problem
 
 
 def _as_it_is(number: int, record: Record, _layout: _Layout, _account: Account) -> Problem:

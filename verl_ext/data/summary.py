@@ -17,9 +17,8 @@ def describe_data(prepared: Prepared) -> list[tuple[str, str]]:
     rows = [row for part in prepared.loaded for row in describe_set(part)]
     held_out = "none" if prepared.val is None else f"{len(prepared.val):,}"
     rows.append(("split", f"{count(len(prepared.train), 'row')} for training, {held_out} for validation"))
-    if prepared.overlap:
-        shared = count(prepared.overlap.rows, "validation prompt")
-        rows.append(("overlap", f"warning: training also has {shared} (first at {prepared.overlap.first})"))
+    if prepared.validates_on_training:
+        rows.append(("overlap", "warning: every training prompt is validated on, so nothing is held out"))
     elif prepared.val is not None:
         rows.append(("overlap", "none"))
     return rows
@@ -28,7 +27,7 @@ def describe_data(prepared: Prepared) -> list[tuple[str, str]]:
 def describe_set(part: Loaded) -> Iterator[tuple[str, str]]:
     columns, account, kept = part.columns, part.account, len(part.problems)
     total = kept + sum(tally.rows for tally in account.dropped.values())
-    yield "file", one_line(", ".join([part.source.name, *part.source.notes]))
+    yield "file", one_line(", ".join([part.source.name, *part.source.notes]), 1000)
     named = {role: [name] if isinstance(name, str) else name for role, name in vars(columns).items() if name}
     chosen = ["prompt from the template"] * (columns.prompt is None)
     chosen += [f"{role} {' '.join(map(repr, names))}" for role, names in named.items()]

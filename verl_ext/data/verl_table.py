@@ -14,6 +14,7 @@ from verl_ext.data.cells import as_text
 from verl_ext.data.columns import Columns
 from verl_ext.data.problems import Problem
 from verl_ext.data.readers.records import Source
+from verl_ext.data.written import WRITTEN_KEY, as_written
 from verl_ext.errors import UsageError
 
 _MESSAGES = pa.list_(pa.struct([("role", pa.string()), ("content", pa.string())]))
@@ -22,6 +23,7 @@ _RESERVED = ("index", "origin", "num_turns", "tools_kwargs", "interaction_kwargs
 # Not the file's name: metrics are named after it, and should not change when a file is renamed.
 DATA_SOURCE = "data"
 _CHUNK_ROWS = 20_000
+_FOR_REWARD = ("reward_model", "extra_info")
 
 
 def verl_table(
@@ -31,35 +33,99 @@ def verl_table(
         return _passed_through(problems, source, data_source)
     label = one_line(Path(source.name).name)
     names = dict.fromkeys(name for problem in problems for name in problem.others)
-    extra = {
-        f"column_{name}" if name in _RESERVED else one_line(name): _column(problems, name) for name in names
-    }
-    extra["index"] = pa.array([problem.number for problem in problems])
-    extra["origin"] = pa.array([f"{label}, {problem.place}" for problem in problems])
+    keys = {name: f"column_{name}" if name in _RESERVED else one_line(name) for name in names}
+    extras = [
+        {keys[name]: value for name, value in problem.others.items()}
+        | {"index": problem.number, "origin": f"{label}, {problem.place}"}
+        for problem in problems
+    ]
+    rewards = [{"style": "rule", "ground_truth": problem.truth} for problem in problems]
     chunks = (problems[start : start + _CHUNK_ROWS] for start in range(0, len(problems), _CHUNK_ROWS))
     table = {
         "data_source": pa.repeat(data_source, len(problems)),
         "prompt": pa.chunked_array([pa.array([p.messages for p in chunk], _MESSAGES) for chunk in chunks]),
         "ability": pa.repeat("general", len(problems)),
-        "reward_model": pa.array([{"style": "rule", "ground_truth": p.answer} for p in problems]),
-        "extra_info": pa.StructArray.from_arrays(list(extra.values()), list(extra)),
     }
-    return pa.table(table)
+    return pa.table(table | _reward_columns({"reward_model": rewards, "extra_info": extras}))
+
+
+def joined_tables(tables: Sequence[pa.Table]) -> pa.Table:
+    """Return the tables' rows as one table, in which each row keeps its own keys and types for the reward."""
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables)
+    rows = [
+        as_written(row) for table in tables for row in _only(table, *_FOR_REWARD, WRITTEN_KEY).to_pylist()
+    ]
+    columns = _reward_columns({name: [row.get(name) or {} for row in rows] for name in _FOR_REWARD})
+    others = [table.drop_columns(_only(table, *_FOR_REWARD, WRITTEN_KEY).column_names) for table in tables]
+    return with_columns(pa.concat_tables(others, promote_options="permissive"), columns)
+
+
+def _only(table: pa.Table, *names: str) -> pa.Table:
+    return table.select([name for name in names if name in table.column_names])
 
 
 def _passed_through(problems: Sequence[Problem], source: Source, data_source: str) -> pa.Table:
     if source.table is not None and not re.fullmatch("(large_)?string", str(source.table["prompt"].type)):
         table = source.table.take([problem.number for problem in problems])
     else:
-        names = dict.fromkeys(name for problem in problems for name in problem.others)
-        rows = [problem.others for problem in problems]
-        if len({type(row["reward_model"]["ground_truth"]) for row in rows}) > 1:
-            for row in rows:
-                row["reward_model"]["ground_truth"] = _text(row["reward_model"]["ground_truth"])
-        table = pa.table({name: _whole_column(name, rows, source) for name in names})
-    if "data_source" not in table.column_names:
-        table = table.append_column("data_source", pa.repeat(data_source, len(table)))
+        rows = [as_written(problem.others) for problem in problems]
+        names = dict.fromkeys(name for row in rows for name in row)
+        mappings = {
+            name: [row.get(name) or {} for row in rows]
+            for name in _FOR_REWARD
+            if all(isinstance(row.get(name), dict | None) for row in rows)
+        }
+        columns = {name: _whole_column(name, rows, source) for name in names if name not in mappings}
+        table = pa.table(columns | _reward_columns(mappings))
+    return with_data_source(table, data_source)
+
+
+def with_data_source(table: pa.Table, name: str) -> pa.Table:
+    """Return the table with this `data_source`, unless the user has given it one."""
+    if "data_source" in table.column_names and set(table["data_source"].to_pylist()) != {DATA_SOURCE}:
+        return table
+    return with_columns(table, {"data_source": pa.repeat(name, len(table))})
+
+
+def with_columns(table: pa.Table, columns: dict[str, pa.Array]) -> pa.Table:
+    """Return the table with these columns added or replaced."""
+    for name, column in columns.items():
+        if name in table.column_names:
+            table = table.set_column(table.column_names.index(name), name, column)
+        else:
+            table = table.append_column(name, column)
     return table
+
+
+def _reward_columns(mappings: dict[str, list[dict[str, Any]]]) -> dict[str, pa.Array]:
+    """Return a column for each list of mappings, and their JSON too if Arrow cannot hold them as they are."""
+    columns, exact = {}, True
+    for name, rows in mappings.items():
+        fields = {}
+        for key in dict.fromkeys(key for row in rows for key in row):
+            values = [row.get(key) for row in rows]
+            fields[key] = _field(values)
+            exact = exact and _holds(fields[key], values)
+        exact = exact and all(len(row) == len(fields) for row in rows)
+        if fields:
+            columns[name] = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    if not exact:
+        rows_written = (dict(zip(mappings, row, strict=True)) for row in zip(*mappings.values(), strict=True))
+        columns[WRITTEN_KEY] = pa.array(list(map(_json, rows_written)), pa.large_string())
+    return columns
+
+
+def _holds(array: pa.Array, values: list[Any]) -> bool:
+    return set(map(type, values)) == {str} or _json(array.to_pylist()) == _json(values)
+
+
+def _json(value: Any) -> str | None:
+    """Return None for values that JSON lacks, such as bytes and dates. Arrow holds those well."""
+    try:
+        return json.dumps(value, default=Decimal.__float__)
+    except TypeError:
+        return None
 
 
 def _whole_column(name: str, rows: list[dict[str, Any]], source: Source) -> pa.Array:
@@ -72,9 +138,8 @@ def _whole_column(name: str, rows: list[dict[str, Any]], source: Source) -> pa.A
         ) from None
 
 
-def _column(problems: Sequence[Problem], name: str) -> pa.Array:
-    """With its own type where all its values share one, and else as text."""
-    values = [problem.others.get(name) for problem in problems]
+def _field(values: list[Any]) -> pa.Array:
+    """Return the values with their own type where they share one, and else as text."""
     try:
         return pa.array([_plain(value) for value in values])
     except (pa.ArrowException, OverflowError, UnicodeError, TypeError):

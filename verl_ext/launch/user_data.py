@@ -1,23 +1,24 @@
 """TRAIN_FILE and VAL_FILE in a launch."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pyarrow as pa
 from omegaconf import DictConfig
 
-from verl_ext.configs.settings import read_settings
 from verl_ext.data.columns import Reading
-from verl_ext.data.prepare import Lengths, Prepared, prepare
+from verl_ext.data.prepare import Lengths, Prepared, format_of, prepare
+from verl_ext.data.readers.arrow import FORMAT_VERSION
+from verl_ext.data.stored import have_the_same_rows, read_table
 from verl_ext.data.summary import describe_data
 from verl_ext.errors import NeedsOption, UsageError
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.integration.trainer.sampling import check_enough_rows
-from verl_ext.launch.grader import choose_grader
+from verl_ext.launch.grader import choose_grader, needs_answers, with_graders
 from verl_ext.launch.model import token_counter
 from verl_ext.launch.variables import Launch
-from verl_ext.rewards import graders
+
+_NO_VALIDATION = {"trainer.val_before_train": False, "trainer.test_freq": -1}
 
 
 @dataclass(frozen=True)
@@ -51,36 +52,57 @@ def read_user_data(config: DictConfig, launch: Launch, dry_run: bool) -> UserDat
         if not dry_run and "://" not in str(model.path):
             raise
         notes.append(("tokens", f"not counted. {error}"))
-    needs_answers = config.reward.custom_reward_function.path == graders.PATH
-    reading = Reading(needs_answers=needs_answers, template=launch.prompt_template)
-    folder = Path(read_settings(config).run_dir) / "data"
+    reading = Reading(needs_answers=needs_answers(config), template=launch.prompt_template)
+    stored = _stored_files(config)
+    if stored and format_of(stored[0]) < FORMAT_VERSION:
+        # The answers are left as the file has them, to be compared with what an earlier release made of them.
+        prepared = _prepared(launch, replace(reading, needs_answers=False), lengths)
+        if have_the_same_rows(list(map(read_table, stored)), prepared.loaded):
+            return _with_stored_rows(config, launch, stored, lengths is not None)
+    prepared = _prepared(launch, reading, lengths)
+    train, val = _file_names(config, prepared)
+    if [train, val] == stored and format_of(train) < FORMAT_VERSION:
+        return _with_stored_rows(config, launch, stored, lengths is not None)
+    check_enough_rows(len(prepared.train), data.train_batch_size)
+    tables = [prepared.train, *filter(None, [prepared.val])]
+    tables = with_graders(tables) if reading.needs_answers else tables
+    settings, warnings = choose_grader(config, launch, tables)
+    settings |= {"data.train_files": str(train), "data.val_files": str(val)}
+    if prepared.val is None:
+        settings |= _NO_VALIDATION
+    # verl loads a validation set even if it never validates.
+    files = {train: tables[0], val: tables[1] if prepared.val else tables[0].slice(0, 1)}
+    return UserData(describe_data(prepared) + notes, files, settings, lengths is not None, warnings)
 
-    def read(reading: Reading) -> tuple[Prepared, Path, Path]:
-        prepared = prepare(str(launch.train_file), launch.val_file, reading, None, lengths)
-        # With the content's digest in their names, changed data is a changed setting to a resumed run.
-        train, val = prepared.digests
-        return prepared, folder / f"train-{train}.parquet", folder / f"val-{val}.parquet"
 
+def _prepared(launch: Launch, reading: Reading, lengths: Lengths | None) -> Prepared:
     try:
-        prepared, train, val = read(reading)
+        return prepare(str(launch.train_file), launch.val_file, reading, None, lengths)
     except NeedsOption as error:
         raise UsageError(
             f"{error} Give that to verl-ext data FILE --out DIR, then set TRAIN_FILE=DIR."
         ) from None
-    warnings = []
-    if run_folder(config).begun_config() and not (train.exists() and val.exists()):
-        with suppress(UsageError):
-            earlier = read(replace(reading, assembles=False))
-            if earlier[1].exists() and earlier[2].exists():
-                prepared, train, val = earlier
-                warnings.append(
-                    "this run keeps the rows that it began with. A new one reads more of the file."
-                )
-    check_enough_rows(len(prepared.train), data.train_batch_size)
-    settings, doubts = choose_grader(config, launch, [prepared.train, *filter(None, [prepared.val])])
-    settings |= {"data.train_files": str(train), "data.val_files": str(val)}
-    if prepared.val is None:
-        settings |= {"trainer.val_before_train": False, "trainer.test_freq": -1}
-    # verl loads a validation set even if it never validates.
-    files = {train: prepared.train, val: prepared.val or prepared.train.slice(0, 1)}
-    return UserData(describe_data(prepared) + notes, files, settings, lengths is not None, warnings + doubts)
+
+
+def _file_names(config: DictConfig, prepared: Prepared) -> list[Path]:
+    """With the content's digest in their names, changed data is a changed setting to a resumed run."""
+    folder, (train, val) = run_folder(config).path / "data", prepared.digests
+    return [folder / f"train-{train}.parquet", folder / f"val-{val}.parquet"]
+
+
+def _stored_files(config: DictConfig) -> list[Path]:
+    """Return the training and validation files in the folder of a run that has begun, if it has them."""
+    folder = run_folder(config)
+    data = (folder.begun_config() or {}).get("data", {})
+    files = [folder.path / "data" / Path(str(data.get(key))).name for key in ("train_files", "val_files")]
+    return files if all(map(format_of, files)) else []
+
+
+def _with_stored_rows(config: DictConfig, launch: Launch, stored: list[Path], counted: bool) -> UserData:
+    """Resume on the rows that an earlier release made of the user's files. They are not written again."""
+    train, val = map(read_table, stored)
+    settings, warnings = choose_grader(config, launch, [train, val])
+    settings |= {"data.train_files": str(stored[0]), "data.val_files": str(stored[1])}
+    if val.equals(train.slice(0, 1)):
+        settings |= _NO_VALIDATION
+    return UserData(settings=settings, counted=counted, warnings=warnings)

@@ -7,9 +7,17 @@ from collections.abc import Iterator
 from verl_ext.data.boxes import last_box
 from verl_ext.rewards.thinking import after_thinking
 
-_HASHES = re.compile(r"####(?!#)\s*([^\n]*)")
-_IN_WORDS = re.compile(r"(?:^[ \t*]*A\**:|(?i:\banswer(?:\s+is\b\**:?|\**:)))[\s*]*([^\n]*)", re.MULTILINE)
-_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|, | \(| because | since ")
+# "#### Final Answer" is a heading, and the answer follows it.
+_HASHES = re.compile(r"####(?!#)(?![ *]*(?i:final answer))\s*([^\n]*)")
+_IN_WORDS = re.compile(
+    r"""(?: ^[ \t*]*A\**:
+    | (?i: \b(?:answer|(?:correct|right|best)\ (?:option|choice)) (?:\s+is\b\**:?|\**:) )
+    | (?i: ^[ \t*\#]*final\ answer[ \t*]*$ )
+    | 答案[是为：:]+ | 故选[：:]?
+    ) [\s*]* ([^\n]*)""",
+    re.MULTILINE | re.VERBOSE,
+)
+_SENTENCE_END = re.compile(r"[.!?](?:\s|$)|[。，]|, | \(| because | since ")
 _ANSWER_TAG = re.compile(r"<answer>", re.IGNORECASE)
 _ANSWER_END = re.compile(r"</answer>", re.IGNORECASE)
 

@@ -1,56 +1,85 @@
-"""Which built-in grader suits a file's answers, and whether a grader pays for them."""
+"""Which built-in grader fits a set's answers, and which answers fit none."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from verl_ext.data.answers import final_answer
+from verl_ext.data.answers import accepted_answers, final_answer
 from verl_ext.data.numbers import is_number
 
-# With digits alone and still no number: 2:3 and 8:15.
+_LETTER = re.compile("[A-Z]")
+# A ratio or a time of day has digits alone, and is still no number.
 _RATIO = re.compile(r"\d+(?: ?: ?\d+)+")
+_STRUCTURE = re.compile(r"""\s*(?:\{\s*["']|\[\s*[\[{])""")
+_WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}")
+# No response repeats a longer answer word for word.
+_MOST_WORDS, _MOST_CHARACTERS = 6, 200
 
 
 @dataclass(frozen=True)
 class Truth:
-    data_source: str
-    ground_truth: str
-    extra_info: Mapping[str, object]
-    place: str
+    """A row's ground truth, with what is needed to grade it and to find it in its file."""
 
-    @property
-    def answer(self) -> str:
-        return final_answer(self.ground_truth)[0]
+    ground_truth: object
+    choices: Sequence[str] = ()
+    data_source: str = ""
+    place: str = ""
+
+    @cached_property
+    def answers(self) -> list[str]:
+        """The accepted answers, as a response would state them."""
+        return [final_answer(answer)[0] for answer in accepted_answers(self.ground_truth)]
 
 
-def suited_grader(answers: Sequence[str]) -> str | None:
-    """None where some look like numbers in a form that is not read, such as 12,5."""
-    others = [answer for answer in answers if not is_number(answer)]
-    if not others:
-        return "numeric"
-    if all(re.fullmatch("[A-Z]", answer) for answer in answers) and {"A", "B"} & set(answers):
+def grader_of(answer: str, has_choices: bool = False) -> str:
+    """Return the name of the grader for one answer by itself."""
+    if has_choices or _LETTER.fullmatch(answer):
         return "choice"
-    if any("\\" in answer or "^" in answer for answer in others):
+    if is_number(answer):
+        return "numeric"
+    return "math" if "\\" in answer or "^" in answer else "exact"
+
+
+def suited_grader(truths: Sequence[Truth]) -> str:
+    """Return the name of the grader for one set."""
+    names = [grader_of(answer, bool(truth.choices)) for truth in truths for answer in truth.answers]
+    if len(set(names)) == 1:
+        return names[0]
+    # Among formulas, 12 may be answered with a formula, and 2x + 1 is one.
+    mostly_mathematics = 2 * (names.count("math") + names.count("numeric")) > len(names)
+    if "math" in names and mostly_mathematics and not any(truth.choices for truth in truths):
         return "math"
-    words = [answer for answer in others if any(map(str.isalpha, answer))]
-    has_letters = any(re.fullmatch("[A-Z]", answer) for answer in words)
-    if 2 * len(words) > len(answers) and not has_letters:
-        return "exact"
-    unread = set(others) - set(words)
-    return "mixed" if 2 * len(words) > len(answers) or all(map(_RATIO.fullmatch, unread)) else None
+    return "mixed"
 
 
-def pays(grader: Callable[..., object], truth: Truth, forms: Sequence[str]) -> bool:
-    """Whether the row's own answer earns a reward, stated in any of the forms."""
-    for form in forms:
-        with suppress(Exception):
-            result = grader(
-                data_source=truth.data_source,
-                solution_str=form.format(truth.answer),
-                ground_truth=truth.ground_truth,
-                extra_info=truth.extra_info,
-            )
-            if (result["score"] if isinstance(result, dict) else result) == 1:
-                return True
-    return False
+def unfit_truths(truths: Sequence[Truth]) -> list[Truth]:
+    """Return the rows of one set that no built-in grader fits.
+
+    The graders compare one number, letter, formula or short phrase. They cannot grade a structure, a number
+    in a form that is not read (12,5), or a set that is mostly sentences, programs or sequences.
+    """
+    open_ended = [truth for truth in truths if _is_open_ended(truth.answers)]
+    if 2 * len(open_ended) > len(truths):
+        return open_ended
+    in_words = sum(any(map(str.isalpha, "".join(truth.answers))) for truth in truths)
+    needs_numbers = 2 * in_words <= len(truths) and suited_grader(truths) != "math"
+    return [
+        truth
+        for truth in truths
+        if _STRUCTURE.match(truth.answers[0]) or (needs_numbers and all(map(_is_unread, truth.answers)))
+    ]
+
+
+def _is_open_ended(answers: Sequence[str]) -> bool:
+    # Different numbers or letters are not names for one thing, so such a list is meant as a whole.
+    if len(set(answers)) > 1 and all(len(answer) == 1 or answer.isdecimal() for answer in answers):
+        return True
+    return all(
+        "\n" in answer or len(answer) > _MOST_CHARACTERS or len(_WORD.findall(answer)) > _MOST_WORDS
+        for answer in answers
+    )
+
+
+def _is_unread(answer: str) -> bool:
+    return grader_of(answer) == "exact" and not any(map(str.isalpha, answer)) and not _RATIO.fullmatch(answer)

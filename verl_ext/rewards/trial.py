@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any
 
 from verl_ext.common.wording import one_line
+from verl_ext.data.written import as_written
 from verl_ext.errors import UsageError
 from verl_ext.rewards.guard import ERROR_KEY, Guard, GuardSettings, score_parts
 from verl_ext.rewards.parts import PARTS_KEY
@@ -25,7 +26,7 @@ def try_reward(
     with ExitStack() as guards, closing(asyncio.new_event_loop()) as loop:
         guard_of = cache(lambda **given: guards.enter_context(closing(Guard(**given))))
         length = {LENGTH_KEY: 0.5} if PARTS_KEY in own_arguments else {}
-        for row, answered in ((row, answered) for row in rows for answered in (True, False)):
+        for row, answered in ((row, answered) for row in map(as_written, rows) for answered in (True, False)):
             truth, extra = row["reward_model"].get("ground_truth"), row.get("extra_info") or {}
             response = f"The answer is {truth}." if answered else "I do not know."
             arguments = {

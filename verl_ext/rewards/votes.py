@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from verl_ext.data.answers import accepted_answers
 from verl_ext.data.numbers import is_number
 from verl_ext.rewards.answers import first_sentence, marked_answers, statement
 from verl_ext.rewards.graders.choice import named_letters
@@ -12,6 +13,7 @@ from verl_ext.rewards.graders.numeric import final_number
 
 def vote_of(response: str, truth: str, choices: Sequence[str] = ()) -> str | None:
     """`truth` says only what kind of answer is asked for. Two ways to write one formula are two votes."""
+    truth = accepted_answers(truth)[0]
     if choices or re.fullmatch("[A-J]", truth):
         letters = named_letters(response, choices, "A")
         return letters.pop() if len(letters) == 1 else None

@@ -13,7 +13,8 @@ from verl_ext.data.readers.records import Record, Source
 from verl_ext.errors import UsageError
 
 FORMAT_KEY = b"verl_ext_format_version"
-FORMAT_VERSION = 1
+# Raise it whenever a file is read into other rows than before, so that stored runs keep theirs.
+FORMAT_VERSION = 2
 VALIDATION_SPLITS = ("validation", "val", "dev", "test", "valid", "eval")
 
 

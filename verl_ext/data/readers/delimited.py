@@ -52,7 +52,7 @@ def read_delimited(path: Path, reading: Reading) -> Source:
 def _find_header(path: Path, text: str, reading: Reading) -> tuple[str, int, list[str]]:
     """The separator, the number of lines above the header, and the header."""
     lines = list(islice(records.bounded_lines(text, path), HEADER_ROWS))
-    first = "\t" if path.suffix.lower() in (".tsv", ".tab") else ","
+    first = "\t" if path.suffix.lower() in (".tsv", ".tab", ".txt") else ","
     tables = {
         separator: [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines]
         for separator in (first, *_SEPARATORS)

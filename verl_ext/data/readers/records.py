@@ -13,6 +13,7 @@ import pyarrow as pa
 from verl_ext.common.files import decoded
 from verl_ext.common.wording import one_line
 from verl_ext.data.columns import Reading, check_template, missing_column, plain_name
+from verl_ext.data.numbers import is_number
 from verl_ext.errors import NeedsOption, UsageError
 
 # Four times a context of a million tokens.
@@ -49,8 +50,13 @@ def text_of(path: Path, reading: Reading, notes: list[str]) -> str:
         text, encoding = decoded(data, path, reading.encoding, "Save it as UTF-8, or name its --encoding.")
     except UsageError as error:
         raise NeedsOption(error) from None
-    if encoding == "cp1252" and not reading.encoding:
-        notes.append("not UTF-8, so read as windows-1252")
+    sign = None if encoding.lower().startswith(("utf", "ascii")) else re.search(r"[^\0-\x7f]", text)
+    if sign:
+        # The user can tell from these words whether the encoding is the right one.
+        start = text.rfind("\n", 0, sign.start()) + 1
+        words = text[max(start, sign.start() - 30) : sign.start() + 40].partition("\n")[0]
+        number = text.count("\n", 0, start) + 1
+        notes.append(f"read as {encoding} (line {number}: {words!r}; if that is garbled, give --encoding)")
     return text
 
 
@@ -87,11 +93,22 @@ def best_headers(tables: Mapping[str, list[list[str]]], reading: Reading, path: 
     """The tables whose top rows hold the most likely header, each with the first place where it stands."""
     scores = {name: [reading.header_score(row) for row in rows] for name, rows in tables.items()}
     if not (best := max(chain([0], *scores.values()))):
-        widest = max((row for rows in tables.values() for row in rows[:5]), key=len, default=[])
+        # The right separator gives the most rows of one width.
+        rows = max(tables.values(), key=_rows_of_one_width, default=[])
+        widest = max(rows[:5], key=len, default=[])
+        if any(is_number(cell.strip()) or cell.strip().endswith(("?", ".")) for cell in widest):
+            raise UsageError(
+                f"{path} has no header: it begins with {one_line(', '.join(map(repr, widest)), 100)}. "
+                "Add a first line that names the columns, such as question and answer."
+            )
         if reading.template:
             check_template(reading, widest, str(path))
         raise missing_column("prompt", reading.prompt_column, widest, str(path))
     return {name: found.index(best) for name, found in scores.items() if best in found}
+
+
+def _rows_of_one_width(rows: list[list[str]]) -> int:
+    return max(Counter(len(row) for row in rows if len(row) > 1).values(), default=0)
 
 
 def header_names(cells: Sequence[str], where: str) -> list[str]:

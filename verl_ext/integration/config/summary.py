@@ -45,7 +45,9 @@ def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str
     if is_async(config):
         sharing = f"on {count(rollout_ranks(config), 'more rank')}, lag at most {settings.max_lag}"
     device = f"CPU, {settings.dtype}" if config.trainer.device == "cpu" else "GPU"
-    first = f"{reward.path}:{reward.name}".removeprefix("pkg://") if reward.path else "verl's own"
+    model = config.reward.reward_model
+    by_verl = f"the reward model {model.model_path}" if model.enable else "verl's own"
+    first = f"{reward.path}:{reward.name}".removeprefix("pkg://") if reward.path else by_verl
     weighted = [
         f"{part['weight']:g} × {part['name'] if part['function'] else first}" for part in reward_parts(config)
     ]

@@ -12,6 +12,7 @@ from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from verl_ext.common.files import replacing
 from verl_ext.data.tasks import TASK_PREFIX, task_rows
+from verl_ext.data.written import as_written
 
 # `datasets` reads a path as a pattern.
 _PATTERN = re.compile(r"[][*?]|::")
@@ -30,6 +31,9 @@ class _FilteredHere(NamedTuple):
 
 class TaskDataset(RLHFDataset):
     overlong_rows = 0
+
+    def __getitem__(self, item: int) -> dict[str, Any]:
+        return as_written(super().__getitem__(item))
 
     def maybe_filter_out_long_prompts(self, dataframe: Any = None) -> Any:
         # The launcher has counted the text of a TRAIN_FILE, but no image and no tool's schema.

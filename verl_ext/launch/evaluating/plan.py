@@ -24,7 +24,7 @@ from verl_ext.launch.checks.reward import check_reward
 from verl_ext.launch.evaluating.problems import ProblemSets, read_test_sets
 from verl_ext.launch.evaluating.request import Request
 from verl_ext.launch.evaluating.subject import LAYOUT
-from verl_ext.launch.grader import choose_grader
+from verl_ext.launch.grader import check_verls_graders, choose_grader
 from verl_ext.launch.machine import fit_to_machine
 from verl_ext.launch.processes.ray_setup import place
 from verl_ext.launch.user_data import UserData
@@ -71,6 +71,8 @@ def plan_evaluation(request: Request) -> EvaluationPlan:
     ]
     sets = read_test_sets(request.files, config, launch.prompt_template)
     problems = sets.joined(config.actor_rollout_ref.rollout.agent.default_agent_loop)
+    if not config.reward.custom_reward_function.path and f"{_FUNCTION}.path" not in request.named:
+        check_verls_graders(config, list(sets.tables.values()))
     # The run has tried its grader on its own rows.
     tried = request.keeps_grader and not request.new_files
     grader, doubts = ({}, []) if tried else choose_grader(config, launch, list(sets.tables.values()))

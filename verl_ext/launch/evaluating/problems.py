@@ -11,13 +11,14 @@ from omegaconf import DictConfig
 
 from verl_ext.common.wording import count, one_line
 from verl_ext.data.columns import Reading
-from verl_ext.data.prepare import prepare_test_sets
+from verl_ext.data.prepare import prepare_test_sets, set_names
 from verl_ext.data.summary import describe_set
 from verl_ext.data.tasks import TASK_PREFIX, task_rows
+from verl_ext.data.verl_table import joined_tables, with_data_source
 from verl_ext.errors import NeedsOption, UsageError
 from verl_ext.evaluation.sampled import PROBLEM
+from verl_ext.launch.grader import needs_answers, with_graders
 from verl_ext.launch.user_data import prompt_lengths
-from verl_ext.rewards import graders
 
 
 @dataclass
@@ -34,7 +35,7 @@ class ProblemSets:
 
     def joined(self, agent_loop: str) -> pa.Table:
         try:
-            table = pa.concat_tables(self.tables.values(), promote_options="permissive")
+            table = joined_tables(list(self.tables.values()))
         except pa.ArrowException as error:
             raise UsageError(
                 f"The files cannot be joined: {one_line(str(error))}. Score each alone."
@@ -53,9 +54,8 @@ class ProblemSets:
 
 def read_test_sets(names: Sequence[str], config: DictConfig, template: str | None) -> ProblemSets:
     sets, lengths = ProblemSets(), prompt_lengths(config)
-    reading = Reading(
-        needs_answers=config.reward.custom_reward_function.path == graders.PATH, template=template
-    )
+    reading = Reading(needs_answers=needs_answers(config), template=template)
+    sources = {}
     for name in names:
         if name.startswith(TASK_PREFIX):
             rows = task_rows(name, **config.data.get("task_options", {}))
@@ -75,6 +75,13 @@ def read_test_sets(names: Sequence[str], config: DictConfig, template: str | Non
         for part, table in parts:
             sets.add(one_line(part.source.name), table, sum(t.rows for t in part.account.dropped.values()))
             sets.description += describe_set(part)
+            sources[one_line(part.source.name)] = part.source
+    if len(sets.tables) > 1:
+        # As in training, each set has its own data_source, and so its own grader.
+        for name, data_source in zip(sources, set_names(list(sources.values())), strict=True):
+            sets.tables[name] = with_data_source(sets.tables[name], data_source)
+    if reading.needs_answers:
+        sets.tables = dict(zip(sets.tables, with_graders(list(sets.tables.values())), strict=True))
     if (most := config.data.val_max_samples) > 0:
         sets.tables = {name: table.slice(0, most) for name, table in sets.tables.items()}
     return sets

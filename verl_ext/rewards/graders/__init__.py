@@ -1,8 +1,10 @@
 """The built-in rewards, one to a file. `REWARD=NAME` selects the one that is `NAME_reward` here."""
 
 from collections.abc import Callable
+from functools import wraps
 
 from verl_ext.common.user_code import load_package
+from verl_ext.data.answers import accepted_answers
 
 Grader = Callable[..., dict[str, float]]
 
@@ -12,12 +14,24 @@ QUICK: list[Grader] = []
 
 
 def grader(name: str, quick: bool = False) -> Callable[[Grader], Grader]:
-    """Register a function with verl's signature. A `quick` one cannot hang, and so needs no process."""
+    """Register a function with verl's signature. A `quick` one cannot hang, and so needs no process.
+
+    Where the truth is a list of accepted answers, the function is called with each, and the best counts.
+    """
 
     def register(function: Grader) -> Grader:
-        GRADERS[name] = globals()[f"{name}_reward"] = function
-        QUICK.extend([function] * quick)
-        return function
+        @wraps(function)
+        def best_grade(
+            solution_str: str, ground_truth: object, *more: object, **named: object
+        ) -> dict[str, float]:
+            answers = accepted_answers(ground_truth)
+            grades = (function(solution_str, answer, *more, **named) for answer in answers)
+            return max(grades, key=lambda result: result["score"])
+
+        GRADERS[name] = globals()[f"{name}_reward"] = best_grade
+        if quick:
+            QUICK.append(best_grade)
+        return best_grade
 
     return register
 

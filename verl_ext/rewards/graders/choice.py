@@ -9,16 +9,27 @@ from verl_ext.errors import UsageError
 from verl_ext.rewards.answers import marked_answers, statement
 from verl_ext.rewards.graders import grade, grader
 
-_LATEX = re.compile(r"\\[a-z]+")
+_LATEX = re.compile(r"\\[a-z]+|\\(?=\W)|[{}]")
 _ALONE = re.compile(r"[\W_]*([A-Za-z])[\W_]*")
+# A letter of the Latin script, a digit or an apostrophe. Chinese puts no space beside a choice's letter.
+_IN_A_WORD = r"[0-9A-Za-zÀ-ɏ_'’]"
 # "A" and "I" before a word are an article and a pronoun, unless that word joins or judges letters.
 _LETTER = re.compile(
-    r"(?<![\w'’°])(?![AI] (?!(?:or|and|is|because)\b)[a-z])(?:[A-Z](?![\w'’])|(?<=\()[a-z](?=\)))"
+    rf"(?<!{_IN_A_WORD}|°)(?![AI] (?!(?:or|and|is|because)\b)[a-z])"
+    rf"(?:[A-Z](?!{_IN_A_WORD})|(?<=\()[a-z](?=\)))"
+)
+# A choice as the prompt lists it, such as "b. zinc" or "(C) Vitamin D", on a line that offers no other.
+_LABELLED = re.compile(
+    r"""\A[\s*$(]* ([A-Za-z]) [.):][*\ ]+ (?=[^\W_]{2})
+    (?! .*\b(?i:or|maybe|perhaps|also)\W+[A-Z]\b | .*\b[A-Z][.):]\ +\w ) .*""",
+    re.VERBOSE,
 )
 # The answer ends with its sentence or at its reason, unless what follows offers another letter.
 _END = re.compile(
     r"(?:[.!?]\s|\n)(?![\W_]{0,20}(?:(?i:or|maybe|perhaps|also)\b|[A-Z](?![\w'’]| [a-z])))| because | since "
 )
+# The letter in a boxed quantity such as "3 A" is a unit.
+_BOXED_QUANTITY = re.compile(r"\\boxed ?\{[ (-]*(?:\d|\\[dt]?frac|\\sqrt)(?:[^{}]|\{[^{}]*\})*\}")
 _USUAL_CHOICES = 10
 
 
@@ -37,21 +48,22 @@ def choice_reward(
 
 def named_letters(response: str, texts: Sequence[str], right: str) -> set[str]:
     offered = {*ascii_uppercase[: len(texts) or _USUAL_CHOICES], right}
-    text, _tagged = statement(response)
+    text = _BOXED_QUANTITY.sub("", statement(response)[0])
     for marker, marked in marked_answers(text):
         passage = marked if marker == "boxed" else text[text.rfind(marked) :]
-        if named := _letters(_END.split(_without_its_text(passage, texts), maxsplit=1)[0]) & offered:
+        named = _letters(_END.split(_without_its_text(passage, texts), maxsplit=1)[0]) & offered
+        if named:
             return named
     return _letters(_without_its_text(text, texts)) & offered
 
 
 def _letters(text: str) -> set[str]:
-    alone = _ALONE.fullmatch(plain := _LATEX.sub("", text))
-    return {letter.upper() for letter in ([alone[1]] if alone else _LETTER.findall(plain))}
+    alone = _ALONE.fullmatch(text)
+    return {letter.upper() for letter in ([alone[1]] if alone else _LETTER.findall(text))}
 
 
 def _without_its_text(passage: str, texts: Sequence[str]) -> str:
-    """A choice such as "D. Both A and B" may be quoted after its letter."""
+    """Remove LaTeX, and the text of a choice such as "D. Both A and B" where it follows its letter."""
     for letter, text in zip(ascii_uppercase, texts, strict=False):
         passage = re.sub(rf"\b({letter}[.):*]+) *{re.escape(text)}", r"\1", passage)
-    return passage
+    return _LABELLED.sub(r"(\1).", _LATEX.sub("", passage))

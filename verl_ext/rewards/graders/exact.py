@@ -1,4 +1,4 @@
-"""The marked answer, or the whole response, equals the truth but for case, spacing and a full stop."""
+"""The marked answer, or the whole response, equals the truth but for case, spacing and an article."""
 
 import re
 import unicodedata
@@ -6,7 +6,8 @@ import unicodedata
 from verl_ext.rewards.answers import first_sentence, marked_answers, statement
 from verl_ext.rewards.graders import grade, grader
 
-_DECORATION = " \t\n*`\"'“”‘’.!"
+_DECORATION = " \t\n*`\"'“”‘’.!。"
+_SYNONYMS = {"yes": "true", "no": "false"}
 _HEDGE = re.compile(r"[,.(] ?(?:or|maybe|perhaps)\b|^\W*\w\W*, \W*\w\b", re.IGNORECASE)
 
 
@@ -24,4 +25,6 @@ def bare(text: str) -> str:
     words = re.sub(r"^\\text(?:bf)?\{(.*)\}$", r"\1", words)
     words = re.sub(r"^[\s*]*\(([a-z])\)[\s*.]*$", r"\1", words)
     # A point in front belongs to the answer, as in .5
-    return words.rstrip(_DECORATION).lstrip(_DECORATION.replace(".", "")) or words
+    words = words.rstrip(_DECORATION).lstrip(_DECORATION.replace(".", "")) or words
+    words = re.sub(r"^(?:the|an?) (?=[^\W\d]{2})", "", words)
+    return _SYNONYMS.get(words, words)

@@ -1,19 +1,20 @@
-"""For a file with answers of several kinds: each row is graded as its own answer asks."""
+"""For data with answers of several kinds: each row gets the grader of its set, or of its own answer."""
 
 from collections.abc import Mapping
 
+from verl_ext.data.answers import final_answer
 from verl_ext.data.choices import TEXTS_KEY
-from verl_ext.data.numbers import is_number
-from verl_ext.rewards.graders import grader
-from verl_ext.rewards.graders.choice import choice_reward
-from verl_ext.rewards.graders.exact import exact_reward
-from verl_ext.rewards.graders.numeric import numeric_reward
+from verl_ext.data.written import GRADER_KEY
+from verl_ext.rewards.choosing import grader_of
+from verl_ext.rewards.graders import GRADERS, grader
 
 
-@grader("mixed", quick=True)
+@grader("mixed")
 def mixed_reward(
     solution_str: str, ground_truth: object, extra_info: Mapping[str, object] | None = None, **_: object
 ) -> dict[str, float]:
-    if (extra_info or {}).get(TEXTS_KEY):
-        return choice_reward(solution_str, ground_truth, extra_info)
-    return (numeric_reward if is_number(str(ground_truth)) else exact_reward)(solution_str, ground_truth)
+    extra = extra_info or {}
+    name = extra.get(GRADER_KEY, "mixed")
+    if name == "mixed":
+        name = grader_of(final_answer(str(ground_truth))[0], bool(extra.get(TEXTS_KEY)))
+    return GRADERS[str(name)](solution_str, ground_truth, extra_info=extra)

@@ -3,7 +3,14 @@
 import re
 from fractions import Fraction
 
-from verl_ext.data.numbers import count_numbers, first_number, is_number, last_number, without_scale
+from verl_ext.data.numbers import (
+    count_numbers,
+    first_number,
+    is_number,
+    last_number,
+    same_number,
+    without_scale,
+)
 from verl_ext.errors import UsageError
 from verl_ext.rewards.answers import first_sentence, marked_answers, statement
 from verl_ext.rewards.graders import grade, grader
@@ -22,7 +29,7 @@ def numeric_reward(solution_str: str, ground_truth: object, **_: object) -> dict
             "Set REWARD to exact, math or FILE.py:FUNCTION."
         )
     answer = final_number(solution_str)
-    return grade(answer == expected, answer is not None)
+    return grade(answer is not None and same_number(answer, expected), answer is not None)
 
 
 def final_number(response: str) -> Fraction | None:

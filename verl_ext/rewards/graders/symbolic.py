@@ -5,7 +5,7 @@ import threading
 from fractions import Fraction
 
 from verl_ext.data.boxes import last_box
-from verl_ext.data.numbers import first_number, is_number
+from verl_ext.data.numbers import first_number, is_number, same_number
 from verl_ext.errors import UsageError
 from verl_ext.rewards.answers import marked_answers, statement
 from verl_ext.rewards.graders import grade, grader
@@ -18,19 +18,21 @@ _ONLY_DIGITS = re.compile(r"(?:[^A-Za-z]|\\[dt]?frac|\\times|\\cdot|(?<=\d)[eE](
 # To math-verify, a word is a product of its letters in any order.
 _WORDS = re.compile(r"(?:\\text(?:bf)?\{)?[^\W\d_]{3}(?:[^\W\d_]|[ .'’])*\}?")
 _A_WORD = re.compile(r"(?<![\\{A-Za-z])(?!sqrt|sin|cos|tan|log|exp)[A-Za-z]{3}|\b(?:or|is)\b")
-# How far a rounded decimal may be from a value that has no finite one, relative to that value.
-_ROUNDING = 5e-6
+_FORMULA = re.compile(r"(?<!\\)\$\$?((?:[^$\\]|\\.)+)\$\$?|\\[(\[](.{1,500}?)\\[)\]]", re.DOTALL)
+_ROOT_IN_PARENTHESES = re.compile(r"\\sqrt ?\(([^()]*)\)")
 
 
 @grader("math")
 def math_reward(solution_str: str, ground_truth: object, **_: object) -> dict[str, float]:
     box = last_box(str(ground_truth))
     truth = (box[1] if box else str(ground_truth)).strip().strip("$")
+    truth = _ROOT_IN_PARENTHESES.sub(r"\\sqrt{\1}", truth)
     if _WORDS.fullmatch(truth):
         return exact_reward(solution_str, truth)
     text, tagged = statement(solution_str)
-    answer = _marked_expression(text, tagged)
-    if answer is None and _plain_number(truth) is not None and not re.search(r"[\\$%]", text + truth):
+    text = _ROOT_IN_PARENTHESES.sub(r"\\sqrt{\1}", text)
+    answer = _marked_expression(text, tagged) or _last_formula(text)
+    if answer is None and _plain_number(truth) is not None and "%" not in text + truth:
         # In plain prose, math-verify would take a number out of an expression.
         return numeric_reward(solution_str, truth)
     if answer is not None and truth and "".join(answer.split()) == "".join(truth.split()):
@@ -54,6 +56,14 @@ def _marked_expression(text: str, tagged: bool) -> str | None:
     return box and box[1]
 
 
+def _last_formula(text: str) -> str | None:
+    """Return the last formula between LaTeX's delimiters, unless a number follows it."""
+    formulas = list(_FORMULA.finditer(text))
+    if not formulas or re.search(r"\d", text[formulas[-1].end() :]):
+        return None
+    return (formulas[-1][1] or formulas[-1][2]).strip()
+
+
 def _plain_number(text: str) -> Fraction | None:
     return first_number(text) if _ONLY_DIGITS.fullmatch(text) and is_number(text) else None
 
@@ -63,19 +73,14 @@ def _equal_numbers(*texts: str) -> bool:
     (one, one_text), (other, other_text) = (
         (_plain_number(text) or Fraction(), text) for text in sorted(texts, key=lambda text: "%" not in text)
     )
-    if one == other or ("%" in one_text and "%" not in other_text and one == 100 * other):
+    if "%" in one_text and "%" not in other_text and one == 100 * other:
         return True
-    rounded = ("." in one_text and _recurs(other)) or ("." in other_text and _recurs(one))
-    return rounded and abs(one - other) <= _ROUNDING * abs(other)
-
-
-def _recurs(value: Fraction) -> bool:
-    return pow(10, value.denominator.bit_length(), value.denominator) != 0
+    return same_number(one, other) if "." in one_text + other_text else one == other
 
 
 def _verified(response: str, truth: str) -> dict[str, float]:
     try:
-        from math_verify import parse, verify
+        from math_verify import LatexExtractionConfig, parse, verify
     except ImportError:
         raise UsageError(
             "REWARD=math needs math-verify. In verl_ext's checkout, run pip install '.[math]'."
@@ -85,13 +90,15 @@ def _verified(response: str, truth: str) -> dict[str, float]:
     expected = parse(_E_NOTATION.sub(r"\\times 10^{\1}", f"\\boxed{{{truth}}}"), parsing_timeout=seconds)
     if not expected:
         raise UsageError(f"The answer {truth!r} cannot be read as mathematics. Write it in LaTeX.")
-    answer = parse(response, parsing_timeout=seconds)
-    if _E_NOTATION.search(response):
-        written_out = _E_NOTATION.sub(r"\\times 10^{\1}", response)
-        if not response.startswith("\\boxed"):
-            # In prose, only LaTeX between dollars is read whole.
-            written_out = re.sub(r"\$?(-?[\d.]+\\times 10\^\{[-+]?\d+\})\$?", r"$\1$", written_out)
-        answer = parse(written_out, parsing_timeout=seconds)
+    response = _E_NOTATION.sub(r"\\times 10^{\1}", response)
+    if response.startswith("\\boxed"):
+        # A formula that cannot be read is no answer. By default, math-verify would take a number out of it.
+        formulas = [LatexExtractionConfig()]
+        answer = parse(response, formulas, extraction_mode="first_match", parsing_timeout=seconds)
+    else:
+        # In prose, only LaTeX between dollars is read whole.
+        response = re.sub(r"\$?(-?[\d.]+\\times 10\^\{[-+]?\d+\})\$?", r"$\1$", response)
+        answer = parse(response, parsing_timeout=seconds)
     equal = verify(expected, answer, timeout_seconds=seconds)
     return grade(equal and not _apart(expected[0], answer[0]), bool(answer))
 
