@@ -18,7 +18,7 @@ REQUIRED = [
     # tensordict needs this through pyvers. If pip 23 learns it only there, it backtracks for over 10 minutes.
     "packaging<26",
     # Our own.
-    "chardet>=7",
+    "chardet>=7.8",
     "cloudpickle",
     "filelock",
     "jinja2",

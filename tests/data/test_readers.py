@@ -171,7 +171,7 @@ def test_a_damaged_file_is_read_or_refused_and_never_crashes(tmp_path_factory, n
 
 
 @pytest.mark.parametrize(
-    "text", ["The equation ΔH = ΔU + PΔV is", "Evaluate −2(x − 3) for x = 2.", "A + B →AB"]
+    "text", ["The equation ΔH = ΔU + PΔV is", "Evaluate −2(x − 3) for x = 2.", "A + B →AB", "x ~{ab~} y"]
 )
 def test_utf8_with_a_few_signs_is_not_taken_for_windows_1252(tmp_path, text):
     assert read(saved(tmp_path, "a.csv", table_text([(text, "1")]))) == [(text, "1")]

@@ -12,7 +12,7 @@ from verl_ext.rewards.choosing import Truth, suited_grader, unfit_truths
         (["A", "B", "C", "x^2"], "mixed"),
         (["7", "2x + 1", "\\sqrt{2}", "3", ["1,2"]], "math"),
         ([["Paris", "Paris, France"], "['Rome', 'Roma']"], "exact"),
-        (["Oslo", "Rome", "1994", "3-1"], "mixed"),
+        (["Oslo", "Rome", "Bern", "1994", "3-1"], "mixed"),
     ],
     ids=str,
 )

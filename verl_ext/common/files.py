@@ -18,8 +18,9 @@ def read_text(path: Path, named: str | None = None, remedy: str = "Save it as UT
 
 
 def decoded(data: bytes, path: Path, named: str | None, remedy: str) -> tuple[str, str]:
-    # By default chardet reads only the start, which may be plain ASCII.
-    encoding = named or chardet.detect(data, max_bytes=len(data) + 1)["encoding"] or "utf-8"
+    # By default chardet reads only the start, and takes LaTeX such as ~{ab~} for one of these two.
+    found = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=("hz-gb-2312", "utf-7"))
+    encoding = named or found["encoding"] or "utf-8"
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff"), encoding
     except LookupError:

@@ -31,6 +31,11 @@ def verl_table(
 ) -> pa.Table:
     if columns.verl_layout:
         return _passed_through(problems, source, data_source)
+    chunks = (problems[start : start + _CHUNK_ROWS] for start in range(0, len(problems), _CHUNK_ROWS))
+    return joined_tables([_converted(chunk, source, data_source) for chunk in chunks])
+
+
+def _converted(problems: Sequence[Problem], source: Source, data_source: str) -> pa.Table:
     label = one_line(Path(source.name).name)
     names = dict.fromkeys(name for problem in problems for name in problem.others)
     keys = {name: f"column_{name}" if name in _RESERVED else one_line(name) for name in names}
@@ -40,10 +45,9 @@ def verl_table(
         for problem in problems
     ]
     rewards = [{"style": "rule", "ground_truth": problem.truth} for problem in problems]
-    chunks = (problems[start : start + _CHUNK_ROWS] for start in range(0, len(problems), _CHUNK_ROWS))
     table = {
         "data_source": pa.repeat(data_source, len(problems)),
-        "prompt": pa.chunked_array([pa.array([p.messages for p in chunk], _MESSAGES) for chunk in chunks]),
+        "prompt": pa.array([problem.messages for problem in problems], _MESSAGES),
         "ability": pa.repeat("general", len(problems)),
     }
     return pa.table(table | _reward_columns({"reward_model": rewards, "extra_info": extras}))

@@ -33,7 +33,11 @@ class TaskDataset(RLHFDataset):
     overlong_rows = 0
 
     def __getitem__(self, item: int) -> dict[str, Any]:
-        return as_written(super().__getitem__(item))
+        row = as_written(super().__getitem__(item))
+        # verl has copied these from the extra_info that Arrow holds.
+        for key in ("tools_kwargs", "interaction_kwargs"):
+            row[key] = row["extra_info"].get(key, {})
+        return row
 
     def maybe_filter_out_long_prompts(self, dataframe: Any = None) -> Any:
         # The launcher has counted the text of a TRAIN_FILE, but no image and no tool's schema.

@@ -15,6 +15,7 @@ from verl_ext.data.prepare import prepare_test_sets, set_names
 from verl_ext.data.summary import describe_set
 from verl_ext.data.tasks import TASK_PREFIX, task_rows
 from verl_ext.data.verl_table import joined_tables, with_data_source
+from verl_ext.data.written import as_written
 from verl_ext.errors import NeedsOption, UsageError
 from verl_ext.evaluation.sampled import PROBLEM
 from verl_ext.launch.grader import needs_answers, with_graders
@@ -90,5 +91,5 @@ def read_test_sets(names: Sequence[str], config: DictConfig, template: str | Non
 def _digest(row: dict[str, Any]) -> str:
     """The same in any file that has this prompt and answer."""
     turns = [(turn["role"], turn["content"]) for turn in row["prompt"]]
-    truth = (row.get("reward_model") or {}).get("ground_truth")
+    truth = (as_written(row).get("reward_model") or {}).get("ground_truth")
     return sha256(json.dumps([turns, str(truth)], default=str).encode()).hexdigest()[:16]

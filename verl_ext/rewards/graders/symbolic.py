@@ -61,7 +61,7 @@ def _last_formula(text: str) -> str | None:
     formulas = list(_FORMULA.finditer(text))
     if not formulas or re.search(r"\d", text[formulas[-1].end() :]):
         return None
-    return (formulas[-1][1] or formulas[-1][2]).strip()
+    return (formulas[-1][1] or formulas[-1][2]).strip().rstrip(".,")
 
 
 def _plain_number(text: str) -> Fraction | None:
