@@ -95,7 +95,7 @@ def same_number(one: Fraction, other: Fraction) -> bool:
     decimal, fraction = sorted((one, other), key=_recurs)
     if _recurs(decimal) or not _recurs(fraction) or decimal.denominator == 1:
         return False
-    return abs(decimal - fraction) <= min(abs(fraction), 1000) * Fraction(5, 10**6)
+    return abs(decimal - fraction) <= min(abs(fraction), Fraction(1000)) * Fraction(5, 10**6)
 
 
 def _recurs(value: Fraction) -> bool:

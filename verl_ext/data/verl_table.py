@@ -121,7 +121,8 @@ def _reward_columns(mappings: dict[str, list[dict[str, Any]]]) -> dict[str, pa.A
 
 
 def _holds(array: pa.Array, values: list[Any]) -> bool:
-    return set(map(type, values)) == {str} or _json(array.to_pylist()) == _json(values)
+    plain = set(map(type, values)) == ({int} if array.type == pa.int64() else {str})
+    return plain or _json(array.to_pylist()) == _json(values)
 
 
 def _json(value: Any) -> str | None:
