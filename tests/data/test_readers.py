@@ -184,6 +184,7 @@ def test_utf8_with_a_few_signs_is_not_taken_for_windows_1252(tmp_path, text):
         ("cp1250", "Győző két körtét és öt szőlőfürtöt vett. Hány gyümölcsöt vitt haza a hűtőbe?"),
         ("cp1254", "Ayşe'nin beş kırmızı elması ve üç yeşil eriği var. Çantasında kaç meyve taşıyor?"),
         ("cp1257", "Rūta turėjo šešis obuolius ir suvalgė du iš jų. Kiek obuolių liko krepšelyje?"),
+        ("cp1252", "It costs £5."),
         ("cp1251", "Сколько будет два плюс два, если к ним прибавить ещё три?"),
     ],
 )

@@ -160,7 +160,8 @@ def test_verls_layout_gets_verls_grader_for_its_source_and_one_that_fails_its_an
 def begun(plan, home):
     folder = RunFolder(home / "runs" / "gmpo")
     write_checkpoint(folder, 1)
-    folder.write_config(plan.record, {})
+    # Earlier releases stored no digests of a run's inputs.
+    folder.write_config({key: value for key, value in plan.record.items() if key != "inputs"}, {})
     folder.append_metrics(1, {SAVED: 1})
     return folder
 

@@ -18,8 +18,8 @@ def read_text(path: Path, named: str | None = None, remedy: str = "Save it as UT
 
 
 def decoded(data: bytes, path: Path, named: str | None, remedy: str) -> tuple[str, str]:
-    # By default chardet reads only the start, and takes LaTeX such as ~{ab~} for one of these two.
-    found = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=("hz-gb-2312", "utf-7"))
+    # By default chardet reads only the start, and takes German for DOS's code page and LaTeX for HZ.
+    found = chardet.detect(data, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(data) + 1)
     encoding = named or found["encoding"] or "utf-8"
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff"), encoding
