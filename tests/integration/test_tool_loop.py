@@ -1,13 +1,22 @@
 """verl's real tool loop and parser, with a script in the place of the model."""
 
 import asyncio
+import inspect
+from functools import partial
+from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock
 
 import hydra
 import pytest
 from transformers import AutoTokenizer
-from verl.experimental.agent_loop.agent_loop import DictConfigWrap, ToolListWrap, _agent_loop_registry
+from verl.experimental.agent_loop.agent_loop import (
+    AgentLoopWorker,
+    DictConfigWrap,
+    ToolListWrap,
+    _agent_loop_registry,
+)
 from verl.experimental.agent_loop.tool_agent_loop import ToolAgentLoop
+from verl.experimental.reward_loop.reward_manager import get_reward_manager_cls
 from verl.tools.base_tool import BaseTool
 from verl.tools.function_tool import load_function_tools_from_path
 from verl.utils.dataset.rl_dataset import RLHFDataset
@@ -17,7 +26,7 @@ from support.planning import configured
 from support.smoke import TOOLS_FILE
 from support.tiny_model import CALLS, make_tiny_model
 from verl_ext.integration.config.compose import compose_stock
-from verl_ext.rewards.guard import Guard
+from verl_ext.rewards.guard import guarded_reward
 
 TOOLS = load_function_tools_from_path(str(TOOLS_FILE))
 
@@ -25,13 +34,17 @@ TOOLS = load_function_tools_from_path(str(TOOLS_FILE))
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
     return AutoTokenizer.from_pretrained(
-        make_tiny_model(tmp_path_factory.mktemp("m"), more_words=CALLS.values())
+        make_tiny_model(tmp_path_factory.mktemp("m"), more_words=[*CALLS.values(), "<think>", "</think>"])
     )
+
+
+def spelled(text):
+    return " ".join(CALLS.get(word, word) for word in text.split())
 
 
 class Script:
     def __init__(self, tokenizer, *turns):
-        self._turns = iter([tokenizer.encode(f"{CALLS.get(turn, turn)} <end>") for turn in turns])
+        self._turns = iter([tokenizer.encode(spelled(f"{turn} <end>")) for turn in turns])
         self.asked, self.server = [], AsyncMock()
         self._acquire_server, self._release_server = AsyncMock(return_value=("", self.server)), MagicMock()
 
@@ -108,13 +121,45 @@ def test_a_class_that_ignores_being_cancelled_is_not_waited_for(tokenizer):
     assert output.extra_fields["tool_errors"] == ["Error executing tool 'peek': no answer within 0.5 s"]
 
 
-@pytest.mark.parametrize(("last", "score"), [("1", 1), ("a", 0)])
-def test_a_grader_does_not_pay_for_what_the_tool_said(tokenizer, last, score):
+@pytest.mark.parametrize(
+    ("turn", "calls", "errors"),
+    [("<think> fail </think> peek", 1, 0), ("<think> fail </think> 2", 0, 0), ("<think> fail a peek", 1, 0)],
+)
+def test_a_call_that_is_drafted_in_the_thinking_does_not_run(tokenizer, turn, calls, errors):
+    (output,) = roll_out(tokenizer, Script(tokenizer, turn, "2"))
+    assert (output.extra_fields["tool_calls_made"], len(output.extra_fields["tool_errors"])) == (
+        calls,
+        errors,
+    )
+
+
+async def contains(solution_str, ground_truth, **_):
+    return float(ground_truth in solution_str)
+
+
+def reward_of(output, tokenizer, manager, compute_score=AgentLoopWorker._compute_score):
+    """Grade by verl's own way from the agent loop to the reward function."""
+    config = configured({})
+    guard = {"function": f"{__file__}:contains", "timeout_seconds": 5, "processes": 1}
+
+    async def run():
+        scorer = get_reward_manager_cls(manager)(config, tokenizer, partial(guarded_reward, guard))
+        handle = SimpleNamespace(compute_score=SimpleNamespace(remote=scorer.run_single))
+        worker = MagicMock(config=config, tokenizer=tokenizer, reward_loop_worker_handles=[handle])
+        worker._compute_position_ids = lambda tokens, *_: tokens
+        await compute_score(worker, [output], {"data_source": "x", "reward_model": {"ground_truth": "1"}})
+
+    output.reward_score = None
+    asyncio.run(run())
+    return output.reward_score
+
+
+@pytest.mark.parametrize("manager", ["naive", "dapo"])
+@pytest.mark.parametrize(("last", "score"), [("1", 1), ("a", 0), ("<think> 1 </think> 2", 0)])
+def test_a_users_reward_does_not_pay_for_what_the_tool_said(tokenizer, manager, last, score):
     (output,) = roll_out(tokenizer, Script(tokenizer, "peek", last))
-    whole = tokenizer.decode(output.response_ids, skip_special_tokens=True)
-    guard = Guard("verl_ext.rewards.graders:numeric_reward", 1, 1)
-    graded = asyncio.run(guard.score(solution_str=whole, ground_truth="1", extra_info=output.extra_fields))
-    assert (" 1 " in whole, graded["score"]) == (True, score)
+    assert reward_of(output, tokenizer, manager, inspect.unwrap(AgentLoopWorker._compute_score)) == 1
+    assert reward_of(output, tokenizer, manager) == score
 
 
 def test_a_script_of_verls_keeps_verls_loop(tokenizer):

@@ -1,14 +1,20 @@
 import asyncio
+import json
 import math
+import random
+import selectors
 import time
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from support.live import is_alive
-from verl_ext.rewards.guard import ERROR_KEY, Guard
-from verl_ext.rewards.result import with_metric
+from verl_ext.configs.settings import RewardLimits
+from verl_ext.rewards.guard import Guard, score_parts
+from verl_ext.rewards.result import CALL_KEY, ERROR_KEY, OUTAGE_KEY, with_metric
+from verl_ext.rewards.thinking import ANSWER, WHOLE_RESPONSE
 
 REWARDS = """
 import asyncio, numpy, os, re, subprocess, sys, time
@@ -106,3 +112,106 @@ def test_a_coroutine_has_the_same_time_limit(guard):
     with guard("wait") as running:
         assert asyncio.run(running.score(solution_str="0")) == 1
         assert "took more than 1 s" in asyncio.run(running.score(solution_str="99"))[ERROR_KEY]
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    """Grade responses with an async reward and the default limits, on a clock that skips every wait."""
+    clock = SimpleNamespace(now=0.0)
+
+    class Skipping(selectors.DefaultSelector):
+        def select(self, timeout):
+            clock.now += timeout
+            return []
+
+    def run(reward, responses):
+        monkeypatch.setattr("verl_ext.rewards.guard.load_function", lambda _: reward)
+        limits = RewardLimits()
+        guard = Guard("", limits.timeout_seconds, limits.processes, limits.calls_at_once, limits.retries)
+        with closing(asyncio.SelectorEventLoop(Skipping())) as loop:
+            loop.time = lambda: clock.now
+            tasks = [loop.create_task(guard.score(solution_str=response)) for response in responses]
+            return loop.run_until_complete(asyncio.gather(*tasks))
+
+    monkeypatch.setattr("verl_ext.rewards.guard.time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr("verl_ext.rewards.guard.random", random.Random(0))
+    run.clock = clock
+    return run
+
+
+def verdicts(results):
+    return [("outage" if OUTAGE_KEY in x else "at fault") if isinstance(x, dict) else x for x in results]
+
+
+def test_a_judge_that_refuses_one_call_in_ten_loses_no_response_and_gets_64_calls_at_once(simulate):
+    chance, running, most = random.Random(0), set(), []
+
+    async def judge(solution_str):
+        running.add(call := object())
+        most.append(len(running))
+        await asyncio.sleep(1)
+        running.remove(call)
+        if chance.random() < 0.1:
+            raise RuntimeError("429")
+        return 1
+
+    assert simulate(judge, "x" * 512) == [1] * 512
+    assert max(most) == 64
+    assert simulate.clock.now < 20
+
+
+def test_calls_that_wait_in_a_healthy_servers_queue_do_not_time_out(simulate):
+    server, calls = asyncio.Semaphore(4), []
+
+    async def judge(solution_str):
+        calls.append(solution_str)
+        async with server:
+            await asyncio.sleep(7)
+        return 1
+
+    assert (simulate(judge, "x" * 128), len(calls)) == ([1] * 128, 128)
+
+
+def test_a_response_that_always_breaks_the_reward_is_at_fault(simulate):
+    async def number(solution_str):
+        await asyncio.sleep(1e9 * (solution_str == "hang"))
+        return int(solution_str)
+
+    assert verdicts(simulate(number, ["none", "1", "hang", "0"])) == ["at fault", 1, "at fault", 0]
+    assert simulate.clock.now < 3 * 60
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+@pytest.mark.parametrize(("end", "late"), [(15, 1), (1e6, "outage")])
+def test_no_response_is_at_fault_in_an_outage(simulate, end, late, hangs):
+    async def judge(solution_str):
+        # Such a call succeeds during the outage too.
+        if solution_str == "no answer":
+            return 0
+        down = 0.5 < simulate.clock.now < end
+        await asyncio.sleep(1e9 if down and hangs else 1 if not down else 0)
+        if down:
+            raise KeyError("choices")
+        return 1
+
+    results = simulate(judge, ["x"] * 64 + ["x", "no answer"] * 8)
+    assert verdicts(results) == [1] * 64 + [late, 0] * 8
+
+
+def test_a_plain_function_is_tried_again_too(tmp_path):
+    (tmp_path / "rewards.py").write_text(REWARDS + "calls = iter([None, 1])")
+    with closing(Guard(f"{tmp_path / 'rewards.py'}:run", 5, 1, retries=1)) as running:
+        assert asyncio.run(running.score(solution_str="next(calls)")) == 1
+
+
+def test_a_reward_gets_the_answer_and_by_name_the_whole_response_and_a_failure_keeps_no_setting(monkeypatch):
+    async def reward(solution_str, whole_response, extra_info, api_key):
+        raise ValueError(f"{solution_str} of {whole_response}")
+
+    monkeypatch.setattr("verl_ext.rewards.guard.load_function", lambda _: reward)
+    settings = {"function": "", "timeout_seconds": 5, "processes": 1}
+    row = {"solution_str": "verl's", "extra_info": {ANSWER: "17", WHOLE_RESPONSE: "85 17"}}
+    result = asyncio.run(score_parts(Guard, settings, **row, api_key="secret"))
+    assert result[ERROR_KEY].startswith("ValueError: 17 of 85 17")
+    assert json.loads(result[CALL_KEY])["solution_str"] == "17"
+    assert "secret" not in result[CALL_KEY]

@@ -3,8 +3,9 @@ import asyncio
 import pytest
 
 from verl_ext.errors import UsageError
-from verl_ext.rewards.guard import ERROR_KEY, guarded_reward
+from verl_ext.rewards.guard import guarded_reward
 from verl_ext.rewards.parts import read_rewards
+from verl_ext.rewards.result import ERROR_KEY
 from verl_ext.rewards.shaping import LENGTH_KEY, format_reward
 
 MINE = """

@@ -32,6 +32,10 @@ class RewardLimits:
     """For one call. After 8 time-outs in a row, 7 calls in 8 get a tenth of it until one answers."""
     processes: Count = 4
     """The most for each of verl's `reward.num_workers`. They start as they are needed."""
+    calls_at_once: Count = 64
+    """The most calls of an `async` reward, for each of verl's `reward.num_workers`."""
+    retries: Annotated[int, Field(strict=True, ge=0, le=100)] = 8
+    """The most for a call that fails. The pause before each doubles from 0.1 s, up to 30 s."""
     trial_rows: Annotated[int, Field(strict=True, ge=0)] = 3
     """The reward is tried on this many rows before Ray starts."""
 

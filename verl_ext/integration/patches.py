@@ -137,6 +137,22 @@ def _no_answer_is_no_vote(metric_utils: ModuleType) -> None:
     _replace(metric_utils, "calc_maj_val", calc_maj_val)
 
 
+def _answer_for_the_reward(agent_loop: ModuleType) -> None:
+    """A reward manager gets no response mask, and decodes without the special tokens that mark thinking."""
+    stock = agent_loop.AgentLoopWorker._compute_score
+
+    @wraps(stock)
+    async def compute_score(self: Any, outputs: list[Any], kwargs: dict[str, Any]) -> None:
+        if "run_dir" in self.config.get("verl_ext", {}):
+            from verl_ext.integration.rollout.grading import with_answer
+
+            # verl grades a trajectory's last output.
+            kwargs = await with_answer(self, outputs[-1], kwargs)
+        await stock(self, outputs, kwargs)
+
+    agent_loop.AgentLoopWorker._compute_score = compute_score
+
+
 def _cpu_rollout(rollout: ModuleType) -> None:
     """Half of what a rollout engine needs is in a private table."""
 
@@ -193,6 +209,7 @@ PATCHES = (
     ("verl.trainer.ppo.v1.utils", _informed_estimators),
     ("verl.workers.config.actor", _prompt_mean_allowed),
     ("verl.trainer.ppo.metric_utils", _no_answer_is_no_vote),
+    ("verl.experimental.agent_loop.agent_loop", _answer_for_the_reward),
     ("verl.workers.rollout", _cpu_rollout),
     ("transfer_queue.interface", _private_queue),
     ("verl.workers.rollout.vllm_rollout.bucketed_weight_transfer", _private_weight_socket),

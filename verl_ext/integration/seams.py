@@ -45,6 +45,7 @@ SEAMS: dict[str, dict[str, str | None]] = {
             "data batch_keys adv_estimator gamma lam num_repeat norm_adv_by_std_in_grpo config"
         )
     },
+    "verl.experimental.agent_loop.agent_loop": {"AgentLoopWorker._compute_score": "outputs kwargs"},
     "verl.workers.config.actor": {"ActorConfig.__post_init__": ""},
     "verl.workers.rollout": {"base._ROLLOUT_REGISTRY": None, "replica.RolloutReplicaRegistry": None},
     "verl.workers.engine": {f"FSDPEngineWithLMHead.{name}": taken for name, taken in _ENGINE.items()},

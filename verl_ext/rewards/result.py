@@ -1,12 +1,14 @@
 """What a reward returned, in a form that can neither stop a run nor spoil another row."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 from verl_ext.common.wording import one_line
 
+# A failed result holds the cause, the call's arguments as JSON and, if the response is not at fault, a flag.
+ERROR_KEY, CALL_KEY, OUTAGE_KEY = "reward_error", "reward_call", "reward_outage"
 _FLOAT32_LIMIT = 3e38
 # verl keeps columns of its own under these names.
 _TAKEN = ("reward", "input", "output")
@@ -39,6 +41,24 @@ def with_metric(result: float | dict[str, Any], metric: str) -> float | dict[str
     if metric == "reward" or isinstance(values.get(metric), Real):
         return result
     return {"score": result} | values | ({} if metric == "score" else {metric: math.nan})
+
+
+def components(results: Sequence[Mapping[str, Any]]) -> dict[str, list[float]]:
+    """Return each number that the results hold as a column, with NaN where a result lacks it.
+
+    A response that broke the reward gets the lowest value of each column, and at most 0.
+    """
+    # Outside the launchers' guard, a reward may return NumPy's booleans or tensors.
+    rows = [{} if result.get(ERROR_KEY) else result for result in results]
+    plain = [{name: x.tolist() if hasattr(x, "tolist") else x for name, x in row.items()} for row in rows]
+    numbers = [{name: float(x) for name, x in row.items() if isinstance(x, Real)} for row in plain]
+    broke = [result.get(ERROR_KEY) and not result.get(OUTAGE_KEY) for result in results]
+    columns = {}
+    for name in set().union(*numbers):
+        values = [row.get(name, math.nan) for row in numbers]
+        lowest = min([0.0, *filter(math.isfinite, values)])
+        columns[name] = [lowest if at_fault else x for at_fault, x in zip(broke, values, strict=True)]
+    return columns
 
 
 def _flat(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from verl_ext.rewards.thinking import after_thinking
 
 PATH = f"pkg://{__name__}"
 NAMES = ("format", "length")
-# In `extra_info`, where a run has the length penalty: the response's tokens over the most that it may have.
+# In `extra_info`: the response's tokens over the most that it may have.
 LENGTH_KEY = "response_length_share"
 
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from verl_ext.common.wording import one_line
 from verl_ext.errors import UsageError
-from verl_ext.rewards.guard import ERROR_KEY, Guard, GuardSettings, score_parts
+from verl_ext.rewards.guard import Guard, GuardSettings, score_parts
 from verl_ext.rewards.parts import PARTS_KEY
+from verl_ext.rewards.result import ERROR_KEY
 from verl_ext.rewards.shaping import LENGTH_KEY
 
 
@@ -23,7 +24,7 @@ def try_reward(
     failures: list[str] = []
     results: list[Mapping[str, Any]] = []
     with ExitStack() as guards, closing(asyncio.new_event_loop()) as loop:
-        guard_of = cache(lambda **given: guards.enter_context(closing(Guard(**given))))
+        guard_of = cache(lambda **given: guards.enter_context(closing(Guard(**given | {"retries": 0}))))
         length = {LENGTH_KEY: 0.5} if PARTS_KEY in own_arguments else {}
         for row, answered in ((row, answered) for row in rows for answered in (True, False)):
             truth, extra = row["reward_model"].get("ground_truth"), row.get("extra_info") or {}

@@ -42,14 +42,21 @@ def test_whitened_over_trajectories_a_group_without_signal_gets_exactly_zero():
     assert advantages[2:] == [0, 0]
 
 
-def test_a_component_that_a_row_lacks_and_a_row_that_failed_take_no_part():
+def test_a_component_that_a_row_lacks_and_a_row_in_an_outage_take_no_part():
     columns = {
         "acc": [1, 0, 1, 0, 9],
         "format": [None, nan, 1, 0, 9],
-        "reward_error": [None] * 4 + ["KeyError"],
+        "reward_error": [None] * 4 + ["ConnectionError"],
+        "reward_outage": [None] * 4 + [True],
     }
     unit = sqrt(3 / 10)
     assert gdpo("aabbb", columns) == pytest.approx([unit, -unit, 2 * unit, -2 * unit, 0])
+
+
+def test_a_row_that_broke_the_reward_is_as_bad_as_the_worst_in_each_component():
+    columns = {"acc": [1, -1, nan], "format": [1, 0, None], "reward_error": [None, None, "KeyError"]}
+    assert gdpo("aaa", columns) == pytest.approx([2 / sqrt(3), -1 / sqrt(3), -1 / sqrt(3)])
+    assert gdpo("aa", {"acc": [nan, nan], "reward_error": ["KeyError"] * 2}) == [0, 0]
 
 
 def test_a_key_that_the_reward_never_returns_is_named():

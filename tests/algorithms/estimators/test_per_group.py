@@ -45,7 +45,7 @@ def test_a_group_has_each_trajectory_once_without_those_that_failed_or_are_empty
         {},
         {"acc": 9},
         {},
-        *[{"reward_error": "down"}] * 2,
+        *[{"reward_error": "down", "reward_outage": True}] * 2,
     ]
     advantages = in_the_trainer(
         "watching", [1, 2, 3, 4, nan, 5, 5], keys, [1, 2, 0, 3, 1, 1, 1], results, scale=10

@@ -7,7 +7,7 @@ from verl_ext.configs.settings import Recording
 from verl_ext.integration.config.facts import recording_settings
 from verl_ext.integration.trainer.pieces import Pieces
 from verl_ext.integration.trainer.recording import StepRecord
-from verl_ext.rewards.guard import ERROR_KEY
+from verl_ext.rewards.result import ERROR_KEY, OUTAGE_KEY
 from verl_ext.runs.rollouts import Rollouts
 
 LENGTHS = {f"{group}_{row}_0": 10 for group in "abcdefgh" for row in range(2)}
@@ -62,7 +62,7 @@ def test_a_row_that_failed_after_a_tools_turn_and_had_no_update(tmp_path):
         "response_mask": torch.zeros(3),
         "rm_scores": torch.tensor([0, 0, 0.5]),
         "advantages": torch.tensor([0, 0, torch.nan]),
-        "extra_fields": {"reward_extra_info": {ERROR_KEY: "KeyError", "acc": True}},
+        "extra_fields": {"reward_extra_info": {ERROR_KEY: "KeyError", OUTAGE_KEY: True, "acc": True}},
         "truncated": False,
     }
     record = StepRecord(Recording(), rollouts := Rollouts(tmp_path))
@@ -70,7 +70,7 @@ def test_a_row_that_failed_after_a_tools_turn_and_had_no_update(tmp_path):
     record.add({"a_3_0": row, "a_3_1": later}, BYTES, lambda ids: bytes(ids.tolist()).decode())
     record.end_step(7)
     ((first, second),) = (group["responses"] for group in rollouts.groups(7))
-    assert (first["reward"], first["errors"], first["components"]) == (None, ["KeyError"], {"acc": 1})
+    assert (first["reward"], first["errors"], first["components"]["acc"]) == (None, ["KeyError"], 1)
     assert (first["by_model"], first["masked"], first["advantage"]) == ([1, 0, 1], [1, 0, 1], [0, 0, None])
     assert {first[name] for name in ("ratio", "weight", "entropy", "update")} == {None}
     assert ("prompt" in first, second["prompt"], second["turn"]) == (False, "Qabc", 1)

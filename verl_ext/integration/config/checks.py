@@ -151,8 +151,6 @@ def _conflicts(config: DictConfig) -> Iterator[str]:
     parts = [part["name"] for part in reward_parts(config)]
     if parts and not config.reward.custom_reward_function.path:
         yield "A list in REWARD begins with reward.custom_reward_function. Leave its path as it is."
-    if "length" in parts and config.reward.reward_manager.source != "register":
-        yield "The length penalty counts tokens in a reward manager of verl's. Remove one of the two."
     if rollout.temperature == 0:
         yield f"At {ROLLOUT}.temperature=0 a prompt's samples are all equal, so nothing is learned. Raise it."
     if rollout.n == 1 and (ours := selected_estimator(config)) and ours.built_in:

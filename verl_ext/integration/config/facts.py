@@ -1,7 +1,9 @@
 """What a config means, where that takes more than reading a key."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_critic
@@ -38,14 +40,41 @@ def run_folder(config: DictConfig) -> RunFolder:
 
 
 def guard_settings(config: DictConfig) -> GuardSettings | None:
-    """None where verl scores by itself."""
-    function, limits = config.reward.custom_reward_function, read_settings(config).reward
+    """Return the settings for the reward function that the config names, or None if it names none."""
+    function = config.reward.custom_reward_function
     if not function.path:
         return None
     path = str(function.path).removeprefix("file://")
     module = path.removeprefix("pkg://").replace("/", ".") if path.startswith("pkg://") else path
-    name = f"{module}:{function.name}"
-    return GuardSettings(function=name, timeout_seconds=limits.timeout_seconds, processes=limits.processes)
+    return _guard_for(f"{module}:{function.name}", config)
+
+
+def guard_arguments(config: DictConfig) -> dict[str, Any] | None:
+    """Return what `guarded_reward` takes beside `reward_kwargs`, or None if a reward model scores."""
+    settings = guard_settings(config)
+    if settings is None and config.reward.reward_model.enable:
+        return None
+    guard = settings or _guard_for("verl_ext.integration.rollout.grading:verls_grader", config)
+    arguments: dict[str, Any] = {"verl_ext_guard": guard}
+    if config.algorithm.filter_groups.enable:
+        arguments["verl_ext_filtered_by"] = config.algorithm.filter_groups.metric
+    sandbox = config.reward.get("sandbox_fusion") or {}
+    if settings is None and sandbox.get("url"):
+        arguments["sandbox_fusion_url"] = sandbox["url"]
+        arguments["memory_limit_mb"] = sandbox["memory_limit_mb"]
+        arguments["sandbox_calls"] = math.ceil(sandbox["max_concurrent"] / guard["processes"])
+    return arguments
+
+
+def _guard_for(function: str, config: DictConfig) -> GuardSettings:
+    limits = read_settings(config).reward
+    return GuardSettings(
+        function=function,
+        timeout_seconds=limits.timeout_seconds,
+        processes=limits.processes,
+        calls_at_once=limits.calls_at_once,
+        retries=limits.retries,
+    )
 
 
 def reward_parts(config: DictConfig) -> list[Part]:

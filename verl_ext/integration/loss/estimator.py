@@ -1,9 +1,7 @@
 """One of our estimators behind verl's signature."""
 
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
-from numbers import Real
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 from verl_ext.algorithms.estimators import Estimator, Rollout
 from verl_ext.algorithms.settings import resolve
 from verl_ext.integration.keys import trajectory_of, turn_of
-from verl_ext.rewards.guard import ERROR_KEY
+from verl_ext.rewards.result import ERROR_KEY, OUTAGE_KEY, components
 
 
 @torch.no_grad()
@@ -40,13 +38,15 @@ def estimate(
 
     present = (summed(_has_tokens(per_token)) > 0) & rewards[last].isfinite()
     if results := [results[row] for row in last_rows if results]:
-        present &= as_index([not result.get(ERROR_KEY) for result in results]).bool()
+        present &= as_index([not result.get(OUTAGE_KEY) for result in results]).bool()
+        # Responses that broke the reward are scored by the others, so there must be some.
+        present &= not all(result.get(ERROR_KEY) for result in results)
     rollout = Rollout(
         rewards[last],
         as_index([numbers.setdefault(uids[row], len(numbers)) for row in last_rows]),
         present,
         lambda: summed(response_mask.count_nonzero(-1)),
-        {name: rewards.new_tensor(values) for name, values in _components(results).items()},
+        {name: rewards.new_tensor(values) for name, values in components(results).items()},
     )
     advantages = estimator.function(
         rollout, **resolve(estimator.settings, ({} if config is None else config).get)
@@ -85,10 +85,3 @@ def _trajectories(keys: Sequence[str]) -> tuple[Sequence[int], Sequence[int]]:
     last = {turns[row][0]: row for row in sorted(range(len(keys)), key=turns.__getitem__)}
     places = {name: place for place, name in enumerate(last)}
     return list(last.values()), [places[name] for name, _ in turns]
-
-
-def _components(results: Sequence[Mapping[str, object]]) -> dict[str, list[float]]:
-    # Outside the launchers' guard, a reward may return NumPy's booleans or tensors.
-    plain = [{name: x.tolist() if hasattr(x, "tolist") else x for name, x in row.items()} for row in results]
-    numbers = [{name: float(x) for name, x in row.items() if isinstance(x, Real)} for row in plain]
-    return {name: [row.get(name, math.nan) for row in numbers] for name in set().union(*numbers)}

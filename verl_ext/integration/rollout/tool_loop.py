@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from itertools import takewhile
 from typing import Any
 from uuid import uuid4
 
@@ -19,7 +18,7 @@ from verl_ext.common.wording import one_line
 from verl_ext.configs.settings import read_settings
 from verl_ext.integration.orders import TOOL_CALLS, TOOL_ERRORS
 from verl_ext.integration.rollout.agent_loop import repeatable
-from verl_ext.rewards.thinking import LAST_TURN
+from verl_ext.rewards.thinking import without_drafts
 
 _ERROR = "Error executing tool '"
 # verl tells the model of a failed call in a text that begins so, and tells nobody else.
@@ -41,6 +40,13 @@ class GuardedToolLoop(ToolAgentLoop):
         self.tools: dict[str, Any] = {name: _in_own_threads(tool) for name, tool in self.tools.items()}
         self._calls = 0
         self._errors: list[str] = []
+        self._prompt: list[int] = []
+        # The parser for gpt-oss skips the thinking by itself.
+        if self.tool_parser_name != "gpt-oss":
+            parse = self.tool_parser.extract_tool_calls
+            self.tool_parser.extract_tool_calls = lambda turn, tools: parse(
+                without_drafts(self.tokenizer, self._prompt, turn), tools
+            )
 
     async def run(self, sampling_params: dict[str, Any], priority: int = 0, **kwargs: Any) -> Any:
         added = repeatable(self.config, kwargs)
@@ -49,16 +55,13 @@ class GuardedToolLoop(ToolAgentLoop):
         finally:
             if submission := added.get("submission"):
                 await self._leave(submission)
-        written = sum(takewhile(bool, reversed(output.response_mask)))
-        last_turn = self.tokenizer.decode(
-            output.response_ids[len(output.response_ids) - written :], skip_special_tokens=True
-        )
-        output.extra_fields |= {TOOL_CALLS: self._calls, TOOL_ERRORS: self._errors, LAST_TURN: last_turn}
+        output.extra_fields |= {TOOL_CALLS: self._calls, TOOL_ERRORS: self._errors}
         return output
 
     async def _handle_generating_state(
         self, agent_data: Any, sampling_params: dict[str, Any], ignore_termination: bool = False
     ) -> Any:
+        self._prompt = agent_data.prompt_ids
         turn = dict(sampling_params)
         if "seed" in turn:
             turn["seed"] += agent_data.assistant_turns

@@ -1,16 +1,20 @@
 """Give an estimator what verl's current trainer has in its queue and does not hand over."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
 import ray
+import torch
 import transfer_queue as tq
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from verl.protocol import DataProto
 from verl.workers.utils.padding import response_from_nested
 
+from verl_ext.integration.keys import group_of, trajectory_of
 from verl_ext.integration.loss.estimator import estimate
 from verl_ext.integration.loss.selection import NEED_SUMS, estimator_named
+from verl_ext.rewards.result import OUTAGE_KEY
 
 
 def add_advantages(
@@ -20,10 +24,25 @@ def add_advantages(
     adv_estimator: str,
     **options: object,
 ) -> DataProto:
+    results = _reward_results(data, batch_keys)
     if (estimator := estimator_named(adv_estimator)) is None:
         if adv_estimator in NEED_SUMS and "sum_pi_squared" not in data.batch:
             data.batch["sum_pi_squared"] = _stored_sums(batch_keys)
-        return stock(data, batch_keys, adv_estimator, **options)
+        if not any(result.get(OUTAGE_KEY) for result in results):
+            return stock(data, batch_keys, adv_estimator, **options)
+        # verl's estimators count masked rows too, so they get only the others.
+        zeros = torch.zeros_like(data.batch["token_level_rewards"])
+        data.batch["advantages"], data.batch["returns"] = (
+            zeros,
+            data.batch.get("values", zeros).to(zeros, copy=True),
+        )
+        if kept := _comparable_rows(batch_keys, results):
+            scored = stock(
+                data.select_idxs(kept), [batch_keys[row] for row in kept], adv_estimator, **options
+            )
+            for name in ("advantages", "returns"):
+                data.batch[name][kept] = scored.batch[name].to(zeros)
+        return data
     data.batch["advantages"], data.batch["returns"] = estimate(
         estimator,
         data.batch["token_level_rewards"],
@@ -31,9 +50,17 @@ def add_advantages(
         data.non_tensor_batch["uid"],
         options.get("config"),
         batch_keys,
-        _reward_results(data, batch_keys),
+        results,
     )
     return data
+
+
+def _comparable_rows(keys: list[str], results: Sequence[Mapping[str, object]]) -> list[int]:
+    """Return the rows that have a score, except where an outage has left only one trajectory of a group."""
+    lost = {key for key, result in zip(keys, results, strict=True) if result.get(OUTAGE_KEY)}
+    left = Counter({trajectory_of(key): group_of(key) for key in keys if key not in lost}.values())
+    alone = {group for group in map(group_of, lost) if left[group] < 2}
+    return [row for row, key in enumerate(keys) if key not in lost and group_of(key) not in alone]
 
 
 def _reward_results(data: DataProto, keys: list[str]) -> Sequence[Mapping[str, object]]:

@@ -14,8 +14,8 @@ from verl.utils import tensordict_utils as tu
 from verl_ext.integration.orders import COLUMNS, NOTES, ROW_KEY, TOOL_CALLS, TOOL_ERRORS, OldPolicy, Orders
 from verl_ext.integration.trainer.rewards import Failure, ScoredRow
 from verl_ext.packing.layout import jagged
-from verl_ext.rewards.guard import ERROR_KEY
-from verl_ext.rewards.thinking import LAST_TURN
+from verl_ext.rewards.result import ERROR_KEY
+from verl_ext.rewards.thinking import ANSWER
 
 
 def scored_rows(batch: KVBatchMeta) -> list[ScoredRow]:
@@ -42,6 +42,7 @@ def store_failures(
         key: {
             "row": extra.get("origin") or f"index {extra.get('index')}",
             "error": row.error,
+            "outage": row.in_outage,
             "prompt": list(prompt),
             "response": decode(response),
             "ground_truth": reward.get("ground_truth"),
@@ -81,10 +82,10 @@ def store_truncation(batch: KVBatchMeta, is_truncated: Callable[[int, Tensor], b
 def endings(
     batch: KVBatchMeta, is_truncated: Callable[[int, Tensor], bool]
 ) -> dict[str, tuple[int, bool, str | None]]:
-    """By key: a response's tokens, whether it was cut off, and its last turn if it had tools."""
+    """By key: a response's tokens, whether it was cut off, and its answer."""
     rows = zip(batch.tags, _read(batch.keys, batch, ["responses", "extra_fields"]), strict=True)
     return {
-        key: (len(response), is_truncated(tag["seq_len"], response), extra.get(LAST_TURN))
+        key: (len(response), is_truncated(tag["seq_len"], response), extra.get(ANSWER))
         for tag, (key, response, extra) in rows
     }
 

@@ -12,7 +12,7 @@ from verl_ext.configs.settings import Recording
 from verl_ext.integration.keys import group_of, parts_of
 from verl_ext.integration.orders import TOOL_ERRORS
 from verl_ext.integration.trainer.pieces import Pieces
-from verl_ext.rewards.guard import ERROR_KEY
+from verl_ext.rewards.result import ERROR_KEY, OUTAGE_KEY
 from verl_ext.runs.rollouts import Group, Rollouts
 
 FIELDS = ["prompts", "responses", "loss_mask", "response_mask", "rm_scores", "advantages"]
@@ -91,8 +91,7 @@ def _outcome(row: Mapping[str, Any]) -> dict[str, object]:
     returned = row["extra_fields"].get("reward_extra_info") or {}
     error = returned.get(ERROR_KEY)
     return {
-        # A row whose reward failed holds its group's mean by now.
-        "reward": None if error else _number(float(row["rm_scores"].sum()), ".6g"),
+        "reward": None if returned.get(OUTAGE_KEY) else _number(float(row["rm_scores"].sum()), ".6g"),
         "components": {n: _number(float(x), ".6g") for n, x in returned.items() if isinstance(x, Real)},
         "errors": [*filter(None, [error]), *row["extra_fields"].get(TOOL_ERRORS, ())],
         "truncated": row["truncated"],

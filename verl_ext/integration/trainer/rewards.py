@@ -1,4 +1,4 @@
-"""Log what the reward returned, keep the rows on which it failed out of training, and report those."""
+"""Put the reward behind the guard, log what it returned, and score and report the rows on which it failed."""
 
 import math
 from collections import defaultdict
@@ -8,14 +8,30 @@ from numbers import Real
 from statistics import fmean
 
 import torch
+from omegaconf import DictConfig, OmegaConf
 from torch import Tensor
 
 from verl_ext.errors import UsageError
+from verl_ext.integration.config.facts import guard_arguments
 from verl_ext.integration.keys import trajectory_of
-from verl_ext.rewards.guard import ERROR_KEY
+from verl_ext.rewards import guard
+from verl_ext.rewards.result import CALL_KEY, ERROR_KEY, OUTAGE_KEY, components
 from verl_ext.runs.folder import RunFolder
 
 Failure = Mapping[str, object]
+
+
+def install_guard(config: DictConfig) -> None:
+    """Make verl call the guard in place of the reward function."""
+    arguments = guard_arguments(config)
+    if arguments is None:
+        return
+    function, manager = config.reward.custom_reward_function, config.reward.reward_manager
+    function.path, function.name = f"pkg://{guard.__name__}", "guarded_reward"
+    OmegaConf.update(function, "reward_kwargs", arguments, force_add=True)
+    # `remote` refuses an async function. It is `naive` with processes, and the guard has its own.
+    if (manager.source, manager.name) == ("register", "remote"):
+        manager.name = "naive"
 
 
 @dataclass
@@ -31,6 +47,10 @@ class ScoredRow:
     """None for a trajectory that had no tools."""
     tool_errors: Sequence[str] = ()
 
+    @property
+    def in_outage(self) -> bool:
+        return bool(self.returned.get(OUTAGE_KEY))
+
 
 class Components:
     """The mean of each number that the reward returns, over the trajectories of a step that have it."""
@@ -40,31 +60,31 @@ class Components:
 
     def add(self, rows: Sequence[ScoredRow]) -> None:
         """A trajectory's rows all have its one result."""
-        self._by_trajectory |= {trajectory_of(row.key): row.returned for row in rows if not row.error}
+        self._by_trajectory |= {trajectory_of(row.key): row.returned for row in rows}
 
     def end_step(self) -> dict[str, float]:
-        numbers: dict[str, list[float]] = defaultdict(list)
-        for name, value in (item for result in self._by_trajectory.values() for item in result.items()):
-            if isinstance(value, Real) and math.isfinite(value):
-                numbers[name].append(float(value))
-        self._by_trajectory = {}
-        return {f"reward/{name}/mean": fmean(values) for name, values in numbers.items()}
+        columns, self._by_trajectory = components(list(self._by_trajectory.values())), {}
+        numbers = {name: list(filter(math.isfinite, values)) for name, values in columns.items()}
+        return {f"reward/{name}/mean": fmean(values) for name, values in numbers.items() if values}
 
 
-def set_failures_aside(rows: Sequence[ScoredRow]) -> dict[str, float]:
-    """Changes the rows that have an error, and returns metrics."""
-    graded: dict[str, list[float]] = defaultdict(list)
+def score_failures(rows: Sequence[ScoredRow]) -> dict[str, float]:
+    """Give rows that broke the reward the lowest score, mask those of an outage, and return metrics."""
+    # A failed row comes with 0, less any length penalty.
+    lowest = min((float(row.scores.sum()) for row in rows if not row.error), default=0.0)
+    scored: dict[str, list[float]] = defaultdict(list)
     for row in rows:
-        graded[row.group] += [] if row.error else [float(row.scores.sum())]
-    for row in (row for row in rows if row.error):
-        # Our estimators skip a masked row. verl's do not, so it also gets the mean of its group.
-        # A group with no grade at all has equal rewards already, and verl needs some token unmasked.
-        others = graded[row.group]
-        row.mask, row.scores = row.mask * (not others), torch.zeros(len(row.mask))
-        row.scores[-1] = fmean(others or [0])
+        if row.error and not row.in_outage:
+            score, row.scores = min(float(row.scores.sum()), lowest), torch.zeros(len(row.mask))
+            row.scores[-1] = score
+        scored[row.group] += [] if row.in_outage else [float(row.scores.sum())]
+    for row in rows:
+        # verl needs some unmasked token in each update, so a group without any score keeps its tokens.
+        if row.in_outage and scored[row.group]:
+            row.mask = torch.zeros_like(row.mask)
     return {
         "reward/failed_frac": fmean(bool(row.error) for row in rows),
-        "reward/no_signal_frac": fmean(len(set(scores)) < 2 for scores in graded.values()),
+        "reward/no_signal_frac": fmean(len(set(scores)) < 2 for scores in scored.values()),
     }
 
 
@@ -81,21 +101,26 @@ class RewardFailures:
             self.end_step(step, self._rows)
 
     def end_step(self, step: int, rows: int) -> set[str]:
-        """Returns the keys of the rows that failed."""
+        """Return the keys of the rows that have no score, because they met an outage."""
         failures, self._in_this_step = self._in_this_step, {}
         if failures:
             file = self._folder.save_for_inspection(f"reward_step_{step}", failures.values())
             first = next(iter(failures.values()))
             where = f"training responses in step {step}, first on {first['row']}: {first['error']}"
             self._report(len(failures), rows, f"{where}. All are in {file}")
-        return set(failures)
+        return {key for key, failure in failures.items() if failure["outage"]}
 
     def in_validation(self, results: dict[str, list[object]], rows: int, step: int) -> dict[str, float]:
         """A response that could not be graded counts as wrong, as verl counts a failed rollout."""
         errors = results.pop(ERROR_KEY, [None] * rows)
+        for key in (CALL_KEY, OUTAGE_KEY):
+            results.pop(key, None)
         if failed := list(filter(None, errors)):
             where = f"validation responses in step {step}, first: {failed[0]}"
             self._report(len(failed), rows, f"{where}. All are in {self._folder.validation_file(step)}")
+            for key in results.keys() & {"reward", "score"}:
+                lowest = min(float(score) for score in results[key] if isinstance(score, Real))
+                results[key] = [lowest if error else x for error, x in zip(errors, results[key], strict=True)]
         if "score" in results:
             # A reward that is a bare number has none, so the failures would be its only values.
             pairs = zip(results["score"], results["reward"], strict=False)

@@ -6,7 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from tensordict import TensorDict
 from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.v1 import PPOTrainerSeparateAsync, PPOTrainerSync, register_trainer
@@ -22,27 +22,22 @@ from verl_ext.integration.config.attention import (
 )
 from verl_ext.integration.config.complete import fit_to_context, name_key_value_heads
 from verl_ext.integration.config.facts import (
-    guard_settings,
     recording_settings,
-    reward_parts,
     run_folder,
-    tool_files,
 )
 from verl_ext.integration.engine.skips import IN_A_ROW, report_skips
 from verl_ext.integration.liveness import check_workers
 from verl_ext.integration.orders import OldPolicy
-from verl_ext.integration.rollout import reward_manager
 from verl_ext.integration.trainer import queue
 from verl_ext.integration.trainer.buffer import keep_in_order
 from verl_ext.integration.trainer.pieces import Pieces
 from verl_ext.integration.trainer.recorder import Recorder
 from verl_ext.integration.trainer.recording import FIELDS, StepRecord
-from verl_ext.integration.trainer.rewards import Components, RewardFailures, set_failures_aside
+from verl_ext.integration.trainer.rewards import Components, RewardFailures, install_guard, score_failures
 from verl_ext.integration.trainer.sampling import Sampling, check_enough_rows, check_media
 from verl_ext.integration.trainer.saving import Logged, SavingTrainer
 from verl_ext.integration.trainer.tools import ToolUse
 from verl_ext.integration.trainer.validation import for_metrics, for_saving, pass_rates
-from verl_ext.rewards import guard
 from verl_ext.runs.resume import STEPS_PER_EPOCH
 
 _RECORDING = "record_rollouts"
@@ -63,17 +58,7 @@ class Trainer(SavingTrainer):
 
         # verl would prune before a step is logged.
         config.trainer.max_actor_ckpt_to_keep = None
-        if (settings := guard_settings(config)) is not None:
-            function = config.reward.custom_reward_function
-            function.path, function.name = f"pkg://{guard.__name__}", "guarded_reward"
-            OmegaConf.update(function, "reward_kwargs.verl_ext_guard", settings, force_add=True)
-            if (filtering := config.algorithm.filter_groups).enable:
-                OmegaConf.update(
-                    function, "reward_kwargs.verl_ext_filtered_by", filtering.metric, force_add=True
-                )
-        manager = config.reward.reward_manager
-        if (reward_parts(config) or tool_files(config)) and manager.source == "register":
-            manager.source, manager.module.path = "importlib", f"pkg://{reward_manager.__name__}"
+        install_guard(config)
         if expecting_flash_attn(config) and not workers_have_flash_attn():
             fall_back_to_sdpa(config)
             self._folder.warn(NO_FLASH_ATTN)
@@ -133,7 +118,7 @@ class Trainer(SavingTrainer):
     def _balance_batch(self, batch: KVBatchMeta, metrics: Logged, **options: Any) -> KVBatchMeta:
         """The first that verl does with a scored rollout."""
         rows = queue.scored_rows(batch)
-        metrics |= set_failures_aside(rows)
+        metrics |= score_failures(rows)
         self._components.add(rows)
         self._tools.add(rows)
         self._failed = [row.key for row in rows if row.error or row.tool_errors]

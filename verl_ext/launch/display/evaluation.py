@@ -47,6 +47,8 @@ def show_evaluation(console: Console, report: Mapping[str, Any], folder: Evaluat
             f"{figures['truncated_frac']:.1%} at {report['sampling']['max_response_length']} tokens"
         )
         if figures["failed_frac"]:
-            rows["failed"] = f"{figures['failed_frac']:.1%}, counted as wrong. See `error` in the samples."
+            rows["failed"] = (
+                f"{figures['failed_frac']:.1%}, counted as wrong. The same command tries them again."
+            )
         show_rows(console, rows.items())
     console.print(f"\nFiles in {folder.path}\n  {folder.report_file.name}, {folder.samples_file.name}")

@@ -1,5 +1,7 @@
 """One evaluation, from its plan to its report. Import this only once the environment is prepared."""
 
+from typing import Any
+
 from omegaconf import DictConfig, OmegaConf
 
 from verl_ext.common.overrides import ACTOR
@@ -7,8 +9,9 @@ from verl_ext.data.prepare import write_table
 from verl_ext.errors import refusing_os_errors
 from verl_ext.evaluation.folder import EvaluationFolder
 from verl_ext.evaluation.report import make_report
+from verl_ext.evaluation.sampled import graded_again
 from verl_ext.integration.config.compose import with_values
-from verl_ext.integration.config.facts import run_folder
+from verl_ext.integration.config.facts import guard_arguments, run_folder
 from verl_ext.integration.config.summary import describe_config
 from verl_ext.integration.job import import_worker_modules
 from verl_ext.launch.checks.memory import check_memory
@@ -37,7 +40,9 @@ def evaluate(request: Request, chatter: Chatter, dry_run: bool) -> None:
             with refusing_os_errors(f"write to {folder.path}", "Free some space."):
                 folder.begin(plan.record)
                 chatter.send_to(folder.log_file)
-            if len(finished := folder.finished_problems()) < len(plan.problems):
+            finished = graded_again(folder.finished_problems(), _reward_arguments(plan.config))
+            folder.write_samples(finished)
+            if len(finished) < len(plan.problems):
                 write_table(plan.problems, folder.problems_file)
                 with show_sampling(console, folder, len(finished), len(plan.problems)):
                     run_explained(job, place, local, lambda: _WAY_ON)
@@ -45,6 +50,13 @@ def evaluate(request: Request, chatter: Chatter, dry_run: bool) -> None:
             folder.write_samples(finished)
             folder.write_report(report := make_report(plan.record, list(finished.values())))
         show_evaluation(console, report, folder)
+
+
+def _reward_arguments(config: DictConfig) -> dict[str, Any] | None:
+    """Return None for a reward that needs a reward model, which runs only under Ray."""
+    function: Any = OmegaConf.to_container(config.reward.custom_reward_function, resolve=True)
+    arguments = None if config.reward.reward_model.enable else guard_arguments(config)
+    return arguments and (function.get("reward_kwargs") or {}) | arguments
 
 
 def _show_plan(plan: EvaluationPlan, chatter: Chatter) -> None:
