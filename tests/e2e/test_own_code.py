@@ -11,7 +11,7 @@ from support.tiny_model import FILLERS
 from support.weights import initial_weights, weights_at
 from verl_ext.common.overrides import literal
 
-# Every graded response gets 5, so an advantage that is not 0 means that a failure entered a baseline.
+# Every graded response gets 5, so only a response that breaks the reward can lower the mean.
 REWARD = """
 import pathlib, time
 from beside import GRADE
@@ -27,9 +27,11 @@ def grade(data_source, solution_str, ground_truth, extra_info):
         raise KeyError("a one")
     if lines and solution_str.startswith("2"):
         return float("nan")
-    if lines == 1 and solution_str.startswith("3") and not (folder / "hung").exists():
-        (folder / "hung").touch()
-        time.sleep(1000)
+    hung, this = folder / "hung", f"{extra_info['index']} {solution_str}"
+    if lines == 1 and solution_str.startswith("3"):
+        if not hung.exists():
+            hung.write_text(this)
+        time.sleep(1000 * (hung.read_text() == this))
     return GRADE
 """
 # On one rank, in the updates of step 2 and from step 4 on: first the gradient, then the loss alone.
@@ -75,16 +77,17 @@ def test_the_plan_accounts_for_every_row(graded):
         assert text in graded.output
 
 
-def test_failed_rewards_are_counted_reported_and_in_no_baseline(graded):
+def test_failed_rewards_are_counted_reported_and_scored_as_wrong(graded):
     assert graded.steps == [0, 1, 2], graded.output
     failures = rows_of(graded.folder / "inspect" / "reward_step_1.jsonl")
     assert graded.series("reward/failed_frac")[0] == len(failures) / 64
     for cause in ("KeyError: 'a one' (reward.py, line", "it returned nan", "took more than 3 s"):
         assert any(cause in failure["error"] for failure in failures)
     assert f"{len(failures)} of 64 training responses in step 1, first on données.csv, line" in graded.output
-    assert graded.series("critic/score/mean") == [5, 5]
-    assert graded.series("critic/advantages/max") == graded.series("actor/grad_norm") == [0, 0]
-    assert graded.series("reward/no_signal_frac") == [1, 1]
+    assert not any(failure["outage"] for failure in failures)
+    means = [5 * (1 - share) for share in graded.series("reward/failed_frac")]
+    assert graded.series("critic/score/mean") == graded.series("reward/acc/mean") == pytest.approx(means)
+    assert min(graded.series("actor/grad_norm")) > 0
 
 
 def test_when_most_rewards_fail_the_run_stops_with_the_cause(graded):
