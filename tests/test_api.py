@@ -38,6 +38,7 @@ async def judged(response, answer):
         (lambda response, answer="", extra_info=None, k=2: [answer, extra_info, k], ["truth", {"k": 1}, 2]),
         (lambda response, extra_info: extra_info, {"k": 1}),
         (lambda ground_truth, response, **_: [ground_truth, response], ["truth", "said"]),
+        (lambda response, whole_response: [response, whole_response], ["said", "said"]),
         (len, 4),
         (judged, ["said", "truth"]),
     ],

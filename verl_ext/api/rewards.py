@@ -16,6 +16,7 @@ import cloudpickle
 from verl_ext.common.files import replacing
 from verl_ext.common.user_code import code_digest
 from verl_ext.errors import UsageError
+from verl_ext.rewards.thinking import WHOLE_RESPONSE
 from verl_ext.runs.folder import RunFolder
 
 Function = Callable[..., object]
@@ -138,6 +139,8 @@ def _arguments(function: Function, name: str) -> str:
         )
         if parameter.name in _VERLS:
             given[parameter.name] = parameter.name
+        elif parameter.name == WHOLE_RESPONSE:
+            given[parameter.name] = f"extra_info.get({WHOLE_RESPONSE!r}, solution_str)"
         elif wanted and left:
             given[parameter.name] = left.pop(0)
         elif wanted:
