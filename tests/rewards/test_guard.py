@@ -198,6 +198,19 @@ def test_no_response_is_at_fault_in_an_outage(simulate, end, late, hangs):
     assert verdicts(results) == [1] * 64 + [late, 0] * 8
 
 
+def test_a_retry_gets_the_row_as_it_was(monkeypatch):
+    faults = [None, ConnectionError]
+
+    async def judge(solution_str, extra_info):
+        score = extra_info.pop("score")
+        if fault := faults.pop():
+            raise fault
+        return score
+
+    monkeypatch.setattr("verl_ext.rewards.guard.load_function", lambda _: judge)
+    assert asyncio.run(Guard("", 5, 1, retries=1).score(solution_str="", extra_info={"score": 3})) == 3
+
+
 def test_a_plain_function_is_tried_again_too(tmp_path):
     (tmp_path / "rewards.py").write_text(REWARDS + "calls = iter([None, 1])")
     with closing(Guard(f"{tmp_path / 'rewards.py'}:run", 5, 1, retries=1)) as running:

@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from functools import cache
 from typing import Any, TypedDict
 
@@ -129,6 +130,11 @@ class Guard:
         return result
 
     async def _call_in_loop(self, arguments: Arguments, seconds: float) -> Any:
+        # The function may change what it is given, and the call may be repeated.
+        arguments = arguments | {
+            name: deepcopy(arguments[name]) for name in _ROW_ARGUMENTS if name in arguments
+        }
+
         async def call() -> Any:
             try:
                 return checked(await self._function(**arguments))
