@@ -15,6 +15,7 @@ from verl_ext.configs.settings import RewardLimits
 from verl_ext.rewards.guard import Guard, score_parts
 from verl_ext.rewards.result import CALL_KEY, ERROR_KEY, OUTAGE_KEY, with_metric
 from verl_ext.rewards.thinking import ANSWER, WHOLE_RESPONSE
+from verl_ext.rewards.trial import try_reward
 
 REWARDS = """
 import asyncio, numpy, os, re, subprocess, sys, time
@@ -209,6 +210,15 @@ def test_a_retry_gets_the_row_as_it_was(monkeypatch):
 
     monkeypatch.setattr("verl_ext.rewards.guard.load_function", lambda _: judge)
     assert asyncio.run(Guard("", 5, 1, retries=1).score(solution_str="", extra_info={"score": 3})) == 3
+
+
+def test_the_trial_gives_a_reward_the_texts_that_a_run_does(monkeypatch):
+    async def reward(extra_info, whole_response, **_):
+        return float(extra_info["last_turn"] == extra_info["whole_response"] == whole_response)
+
+    monkeypatch.setattr("verl_ext.rewards.guard.load_function", lambda _: reward)
+    settings = {"function": "", "timeout_seconds": 5, "processes": 1}
+    assert try_reward(settings, [{"reward_model": {}}], {}, None) == ([], [{"acc": 1}] * 2)
 
 
 def test_a_plain_function_is_tried_again_too(tmp_path):

@@ -12,6 +12,7 @@ from verl_ext.rewards.guard import Guard, GuardSettings, score_parts
 from verl_ext.rewards.parts import PARTS_KEY
 from verl_ext.rewards.result import ERROR_KEY
 from verl_ext.rewards.shaping import LENGTH_KEY
+from verl_ext.rewards.thinking import LAST_TURN, WHOLE_RESPONSE
 
 
 def try_reward(
@@ -21,19 +22,21 @@ def try_reward(
 
     Returns warnings, and what the calls that did not fail returned.
     """
+    settings = {**settings, "retries": 0}
     failures: list[str] = []
     results: list[Mapping[str, Any]] = []
     with ExitStack() as guards, closing(asyncio.new_event_loop()) as loop:
-        guard_of = cache(lambda **given: guards.enter_context(closing(Guard(**given | {"retries": 0}))))
+        guard_of = cache(lambda **given: guards.enter_context(closing(Guard(**given))))
         length = {LENGTH_KEY: 0.5} if PARTS_KEY in own_arguments else {}
         for row, answered in ((row, answered) for row in rows for answered in (True, False)):
             truth, extra = row["reward_model"].get("ground_truth"), row.get("extra_info") or {}
             response = f"The answer is {truth}." if answered else "I do not know."
+            texts = {LAST_TURN: response, WHOLE_RESPONSE: response}
             arguments = {
                 "data_source": row.get("data_source"),
                 "solution_str": response,
                 "ground_truth": truth,
-                "extra_info": extra | {"num_turns": 2, "rollout_reward_scores": {}, **length},
+                "extra_info": extra | {"num_turns": 2, "rollout_reward_scores": {}, **length, **texts},
             }
             result = loop.run_until_complete(
                 score_parts(guard_of, settings, **{**arguments, **own_arguments})
