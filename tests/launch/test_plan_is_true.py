@@ -1,5 +1,6 @@
 """What the plan says is what the run does."""
 
+import pyarrow as pa
 import pytest
 from omegaconf import open_dict
 
@@ -10,6 +11,8 @@ from verl_ext.integration.config.complete import choose_thinking, complete_estim
 from verl_ext.integration.config.facts import run_folder
 from verl_ext.integration.config.summary import describe_config
 from verl_ext.launch.checks.model import check_model
+from verl_ext.launch.grader import choose_grader
+from verl_ext.launch.variables import read_launch
 from verl_ext.runs.folder import SAVED
 
 TEACHER = "distillation.teacher_models.teacher_model.model_path"
@@ -57,6 +60,17 @@ def test_an_agent_loop_may_set_its_own_reward():
     assert describe_config(configured({}))["reward"].startswith("verl_ext.rewards.graders")
     own = configured({f"{ROLLOUT}.agent.agent_loop_config_path": "loops.yaml"})
     assert describe_config(own)["reward"].startswith("the agent loop's own if it sets one")
+
+
+def test_data_that_no_grader_fits_is_left_to_a_users_agent_loop():
+    rows = pa.Table.from_pylist(
+        [{"data_source": "countdown", "reward_model": {"ground_truth": {"target": 36}}}]
+    )
+    launch = read_launch("gmpo", [], {}, 0)
+    with pytest.raises(UsageError, match="no built-in grader fits"):
+        choose_grader(configured({}), launch, [rows])
+    own = configured({f"{ROLLOUT}.agent.default_agent_loop": "countdown"})
+    assert "must set each reward" in choose_grader(own, launch, [rows])[1][0]
 
 
 def test_distillation_is_refused_on_a_cpu_and_without_a_teacher():

@@ -6,6 +6,7 @@ from verl_ext.common.imports import source_files
 from verl_ext.errors import UsageError
 from verl_ext.runs.folder import SAVED, RunFolder
 from verl_ext.runs.inputs import changed_inputs, read_inputs, with_history
+from verl_ext.runs.record import record_run
 from verl_ext.runs.resume import check_inputs
 
 FUNCTION = "reward.custom_reward_function"
@@ -72,6 +73,12 @@ def test_a_change_is_named(config, tmp_path, file, named):
     before = read_inputs(config)
     (tmp_path / file).write_text(FILES.get(file, "") + "# more\n")
     assert changed_inputs(before, read_inputs(config)) == named
+
+
+def test_a_record_replaces_nothing_but_a_record(tmp_path):
+    (tmp_path / "target" / "checkpoints").mkdir(parents=True)
+    with pytest.raises(UsageError, match="checkpoints is no part of a run's record"):
+        record_run(RunFolder(tmp_path / "run"), tmp_path / "target")
 
 
 def test_a_variable_is_an_input_unless_it_is_secret(config, monkeypatch):

@@ -1,5 +1,6 @@
 """Secrets, checkpoints and metrics, through real runs."""
 
+import gzip
 import json
 import shutil
 import sys
@@ -25,7 +26,10 @@ def grade(solution_str, ground_truth, api_key, judge, **_):
 
 def holding(text, *folders):
     files = (file for folder in folders for file in folder.rglob("*") if file.is_file())
-    return [file for file in files if text.encode() in file.read_bytes()]
+    contents = {
+        file: (gzip.decompress if file.suffix == ".gz" else bytes)(file.read_bytes()) for file in files
+    }
+    return [file for file, content in contents.items() if text.encode() in content]
 
 
 def test_a_run_with_secrets_keeps_its_best_checkpoint_and_is_evaluated_by_its_owner_alone(tiny, tmp_path):

@@ -17,7 +17,7 @@ from verl_ext.data.readers import open_sources
 from verl_ext.data.verl_table import with_columns
 from verl_ext.data.written import GRADER_KEY, WRITTEN_KEY, as_written
 from verl_ext.errors import UsageError
-from verl_ext.integration.config.facts import reward_parts, run_folder
+from verl_ext.integration.config.facts import has_own_agent_loop, reward_parts, run_folder
 from verl_ext.integration.config.verls_graders import grade_as_verl, verl_grades_safely
 from verl_ext.launch.machine import installed
 from verl_ext.launch.variables import Launch
@@ -86,7 +86,12 @@ def choose_grader(
     if free and not reward_parts(config) and not _not_known_to_be_safe(files):
         return {f"{_FUNCTION}.path": None}, _check_verls(sets)
     if free:
-        return _chosen(sets, marked=bool(tables))
+        try:
+            return _chosen(sets, marked=bool(tables))
+        except UsageError:
+            if not has_own_agent_loop(config):
+                raise
+            return {}, ["no built-in grader fits this data, so the agent loop must set each reward."]
     return {}, _check_named(str(function.name).removesuffix("_reward"), sets, strict=bool(tables))
 
 

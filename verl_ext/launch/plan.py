@@ -52,11 +52,10 @@ class Plan:
     @cached_property
     def inputs(self) -> Inputs:
         """The rows of TRAIN_FILE are not on the disk yet, so their digests come from memory."""
-        tables = dict(zip(("data.train_files", "data.val_files"), self.data.files.values(), strict=False))
-        flat = {key: value for key, value in flatten(storable(self.config)).items() if key not in tables}
-        return read_inputs(flat) | {
-            f"{DATA}.{key}": digest_of(table.to_pylist()) for key, table in tables.items()
-        }
+        files = ("data.train_files", "data.val_files") if self.launch.train_file else ()
+        flat = {key: value for key, value in flatten(storable(self.config)).items() if key not in files}
+        tables = zip(files, self.data.files.values(), strict=False)
+        return read_inputs(flat) | {f"{DATA}.{key}": digest_of(table.to_pylist()) for key, table in tables}
 
     @property
     def record(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from verl_ext.common.secrets import without_secrets
+from verl_ext.errors import UsageError
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.samples import first_and_last_sampled, validation_rows
 from verl_ext.runs.settings import without_location
@@ -15,8 +16,17 @@ from verl_ext.runs.settings import without_location
 _SAMPLES = 3
 
 
+def check_holds_only_a_record(target: Path) -> None:
+    for file in sorted(target.glob("*")):
+        if file.name not in ("config.yaml", "metrics.jsonl", "validation"):
+            raise UsageError(
+                f"{file} is no part of a run's record, and would be lost. Choose another --record."
+            )
+
+
 def record_run(run: RunFolder, target: Path) -> None:
     """A run folder without logs, checkpoints and its own path, and with a few of its responses."""
+    check_holds_only_a_record(target)
     draft = RunFolder(target.with_name(f".{target.name}.draft"))
     shutil.rmtree(draft.path, ignore_errors=True)
     draft.validation_file(0).parent.mkdir(parents=True)

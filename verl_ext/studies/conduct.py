@@ -18,7 +18,7 @@ from verl_ext.launch.display.terminal import show_rows
 from verl_ext.launch.processes.native import cores
 from verl_ext.launch.variables import GPUS_IN_A_NODE, VARIABLES, count_gpus
 from verl_ext.runs.folder import RunFolder
-from verl_ext.runs.record import record_run
+from verl_ext.runs.record import check_holds_only_a_record, record_run
 from verl_ext.runs.settings import differing_keys
 from verl_ext.studies.arms import Recipe
 from verl_ext.studies.comparison import compare
@@ -79,6 +79,9 @@ def conduct_study(file: Path, options: Options, console: Console) -> None:
             f"The primary metric {study.primary} needs validation. Set trainer.test_freq, or `primary`."
         )
     pending = [job for job in jobs if finished_folder(job, arms) is None]
+    for job in pending:
+        if job.record:
+            check_holds_only_a_record(job.record.path)
     remarks = f", {scale} scale" * bool(study.scales) + ", dry run" * options.dry_run
     console.print(f"study {one_line(name)}{remarks}")
     _show_plan(console, study, arms, f"{len(jobs) - len(pending)} of {len(jobs)} finished, in {folder}")

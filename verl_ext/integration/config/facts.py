@@ -99,6 +99,13 @@ def has_critic(config: DictConfig) -> bool:
     return need_critic(config)
 
 
+def has_own_agent_loop(config: DictConfig) -> bool:
+    """Such a loop may score its trajectories itself, and verl then calls no reward function."""
+    agent = config.actor_rollout_ref.rollout.agent
+    built_in = ("seeded_single_turn", "single_turn_agent", "tool_agent")
+    return bool(agent.agent_loop_config_path) or agent.default_agent_loop not in built_in
+
+
 def other_models(config: DictConfig) -> dict[str, str]:
     """The critic, the reward model and the teachers that the run has, by their keys."""
     models = {"critic.model.path": config.critic.model.path} if has_critic(config) else {}

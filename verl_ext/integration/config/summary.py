@@ -6,7 +6,13 @@ from verl_ext.algorithms.settings import resolve
 from verl_ext.common.overrides import THINKING
 from verl_ext.common.wording import count
 from verl_ext.configs.settings import read_settings
-from verl_ext.integration.config.facts import has_critic, is_async, reward_parts, selected_estimator
+from verl_ext.integration.config.facts import (
+    has_critic,
+    has_own_agent_loop,
+    is_async,
+    reward_parts,
+    selected_estimator,
+)
 from verl_ext.integration.config.objective import describe_loss
 from verl_ext.integration.config.sizes import (
     data_parallel_size,
@@ -15,7 +21,6 @@ from verl_ext.integration.config.sizes import (
     updates_per_rollout,
 )
 
-_LOOPS_WITHOUT_REWARD = ("seeded_single_turn", "single_turn_agent", "tool_agent")
 _WORDED = ("leave_one_out", "batch_std", "norm_adv_by_std_in_grpo")
 
 
@@ -57,10 +62,11 @@ def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str
     thinking = (
         "as the chat template decides" if chosen is None else f"{'on' if chosen else 'off'} (enable_thinking)"
     )
+    by_the_loop = "the agent loop's own if it sets one, and else " if has_own_agent_loop(config) else ""
     return {
         "model": config.actor_rollout_ref.model.path,
         "data": f"{config.data.train_files}, validated on {config.data.val_files}",
-        "reward": _own_loop(config) + (" + ".join(weighted) or first),
+        "reward": by_the_loop + (" + ".join(weighted) or first),
         "objective": describe_loss(config),
         "advantage": ", ".join(advantage),
         "rollout": f"{prompts} prompts × {rollout.n} samples = {prompts * rollout.n} sequences, "
@@ -70,10 +76,3 @@ def describe_config(config: DictConfig, with_seed: bool = True) -> dict[str, str
         "ranks": f"{device}: {ranks}, {rollout.name} rollout {sharing}",
         "folder": settings.run_dir,
     }
-
-
-def _own_loop(config: DictConfig) -> str:
-    """verl calls the reward function only for a trajectory that its agent loop has not scored."""
-    agent = config.actor_rollout_ref.rollout.agent
-    ours = agent.default_agent_loop in _LOOPS_WITHOUT_REWARD and not agent.agent_loop_config_path
-    return "" if ours else "the agent loop's own if it sets one, and else "

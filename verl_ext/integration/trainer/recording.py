@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from verl_ext.common.secrets import redact
 from verl_ext.configs.settings import Recording
 from verl_ext.integration.keys import group_of, parts_of
 from verl_ext.integration.orders import TOOL_ERRORS
@@ -93,7 +94,7 @@ def _outcome(row: Mapping[str, Any]) -> dict[str, object]:
     return {
         "reward": None if returned.get(OUTAGE_KEY) else _number(float(row["rm_scores"].sum()), ".6g"),
         "components": {n: _number(float(x), ".6g") for n, x in returned.items() if isinstance(x, Real)},
-        "errors": [*filter(None, [error]), *row["extra_fields"].get(TOOL_ERRORS, ())],
+        "errors": [redact(text) for text in (error, *row["extra_fields"].get(TOOL_ERRORS, ())) if text],
         "truncated": row["truncated"],
         "update": row.get("update"),
     }

@@ -1,8 +1,10 @@
 """Try a run's reward on the first rows of its data."""
 
+import os
 from contextlib import suppress
 from itertools import islice
 from typing import Any
+from unittest.mock import patch
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -34,9 +36,11 @@ def check_reward(config: DictConfig, data: UserData) -> list[str]:
         return []
     function: Any = OmegaConf.to_container(config.reward.custom_reward_function, resolve=True)
     needed_key = filtering.metric if filtering.enable and filtering.metric != "reward" else None
-    warnings, results = try_reward(
-        settings, _first_rows(config, data), function.get("reward_kwargs") or {}, needed_key
-    )
+    # The workers will have these variables, and the reward may read them.
+    with patch.dict(os.environ, config.ray_kwargs.ray_init.runtime_env.env_vars):
+        warnings, results = try_reward(
+            settings, _first_rows(config, data), function.get("reward_kwargs") or {}, needed_key
+        )
     for key in needed_components(config):
         if results and not any(key in result for result in results):
             raise UsageError(
