@@ -52,6 +52,7 @@ def nothing_known(monkeypatch):
         (f"{ARGUMENTS}.max_tokens", 12345678, False),
         (f"{ARGUMENTS}.stop_token", "<|im_end|>", False),
         (f"{ARGUMENTS}.api_key", None, False),
+        (f"{VARIABLES}.MAX_TOKENS", "4096", False),
         (f"{VARIABLES}.TOKENIZERS_PARALLELISM", "true", False),
         ("data.prompt_key", "prompt_2025", False),
         ("trainer.experiment_name", "sk-learn-questions", False),

@@ -24,7 +24,7 @@ _SECRET_NAME = re.compile(
 # `answer_key=solution` and `stop_token=</s>` end so too, so the value must look random.
 _KEY_OR_TOKEN = re.compile(r"(key|token)s?$", re.IGNORECASE)
 _RANDOM_TEXT = re.compile(r"(?=.*\d)[\w+=.-]{8,}|[\w+=.-]{20,}")
-_SECRET_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)(S?$|_)")
+_SECRET_VARIABLE = re.compile(r"(^|_)(KEY|TOKEN|SECRET|PASSWORD)(_ID|_\d+)?$|^SECRET_")
 _CREDENTIAL = re.compile(r"://[^/\s:@]*:([^/\s@]+)@|[?&](?:\w*key|\w*token|sig|signature)=([^&\s]+)")
 _KNOWN_FORM = re.compile(r"(Bearer |sk-|hf_(?=\w{30})|ghp_|AIza)\S{8,}")
 # A shorter text may stand in a log by chance.
@@ -52,9 +52,8 @@ def is_secret_variable(name: str) -> bool:
 
 
 def stays_a_reference(key: str, unresolved: object) -> bool:
-    """A key of verl's own is a setting, whose value must be stored. Any other could hold anything."""
-    variables = REFERENCE.findall(str(unresolved))
-    return bool(variables) and (not has_own_row(key) or any(map(is_secret_variable, variables)))
+    """A key of verl's own is a setting, whose value is stored. Any other key, or a URL, may hold a secret."""
+    return is_reference(unresolved) and (not has_own_row(key) or "://" in str(unresolved))
 
 
 def is_reference(value: object) -> bool:
@@ -103,6 +102,11 @@ def redact(text: str) -> str:
         quote = secret[0] if secret[0] in "'\"" else ""
         text = text.replace(secret, f"{quote}{MASK}{quote}")
     return text
+
+
+def with_redacted_error(row: Mapping[str, Any]) -> dict[str, Any]:
+    """An error may quote a key. The rest of the row, such as a model's response, stays as it is."""
+    return {name: redact(str(value)) if name == "error" and value else value for name, value in row.items()}
 
 
 def _without_secret_default(reference: re.Match[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_ext.common.files import replacing
 from verl_ext.common.keys import has_own_row, meaning
-from verl_ext.common.secrets import is_reference, redact, without_secrets
+from verl_ext.common.secrets import is_reference, with_redacted_error, without_secrets
 from verl_ext.common.wording import one_line
 from verl_ext.errors import UsageError
 
@@ -107,7 +107,7 @@ def _read_json(file: Path, needed: str) -> dict[str, Any]:
 
 
 def _line(sample: Sample) -> bytes:
-    return (redact(json.dumps(sample, default=str)) + "\n").encode()
+    return (json.dumps(with_redacted_error(sample), default=str) + "\n").encode()
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -66,7 +66,7 @@ def _pickles_with_code(checkpoint: Path) -> Iterator[Path]:
 
     # Megatron's shards have an index that torch cannot vet.
     yield from sorted(checkpoint.glob("actor/**/.metadata"))
-    for file in sorted(checkpoint.glob("actor/model_*.pt")):
+    for file in sorted(checkpoint.glob("actor/model_*")):
         try:
             unsafe = bool(torch.serialization.get_unsafe_globals_in_checkpoint(file))
         except Exception:

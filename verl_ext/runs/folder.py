@@ -12,7 +12,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from verl_ext.common.files import replacing
-from verl_ext.common.secrets import redact, without_secrets
+from verl_ext.common.secrets import redact, with_redacted_error, without_secrets
 from verl_ext.common.wording import printable
 from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.runs.checkpoint import SEAL, find_damage
@@ -121,7 +121,7 @@ class RunFolder:
 
     def save_for_inspection(self, name: str, rows: Iterable[Mapping[str, Any]]) -> Path:
         file = self.inspection / f"{name}.jsonl"
-        _replace(file, "".join(redact(json.dumps(row, default=str)) + "\n" for row in rows))
+        _replace(file, "".join(json.dumps(with_redacted_error(row), default=str) + "\n" for row in rows))
         return file
 
     def checkpoint(self, step: int) -> Path:

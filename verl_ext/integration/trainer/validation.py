@@ -8,6 +8,7 @@ from statistics import fmean
 from verl_ext.common.secrets import redact
 from verl_ext.evaluation.scores import draws, pass_at
 from verl_ext.integration.orders import NO_VOTE
+from verl_ext.rewards.result import ERROR_KEY
 
 Columns = Mapping[str, Sequence[object]]
 
@@ -45,15 +46,16 @@ def pass_rates(
 def for_saving(results: Columns) -> dict[str, list[object]]:
     """JSON has no NaN. `score` replaces verl's own, and has gaps where a reward was a bare number."""
     return {
-        key: list(map(_savable, values))
+        key: [_savable(key, value) for value in values]
         for key, values in results.items()
         if key != "score" or None not in values
     }
 
 
-def _savable(value: object) -> object:
-    # A reward's error may quote its key.
-    return redact(value) if isinstance(value, str) else _number(value) if isinstance(value, float) else value
+def _savable(key: str, value: object) -> object:
+    if key == ERROR_KEY and value:
+        return redact(str(value))
+    return _number(value) if isinstance(value, float) else value
 
 
 def _number(value: object) -> float | None:
