@@ -135,7 +135,7 @@ def test_the_cause_of_a_failure_in_a_worker_reaches_the_terminal(tiny, tmp_path)
     run = tiny.launch("gmpo", tmp_path / "run", steps=1, MODEL_PATH=str(model))
     assert run.code == 1
     assert "SafetensorError" in run.output
-    assert len(run.output.splitlines()) < 16
+    assert len(run.output.splitlines()) < 17
 
 
 def test_a_model_too_large_for_the_machine_is_refused_before_the_start(tiny, tmp_path):

@@ -58,11 +58,11 @@ def test_each_mask_logs_its_share(runs):
     assert max(off_policy) > 0
     # Less by the tokens that tie at the quantile.
     assert all(0.2 < share < 0.31 for share in low_entropy)
-    # A response at the limit has 4 tokens, and a few of them end with the last.
+    # A truncated response has 4 tokens.
     at_the_limit = (
         runs[0].series("response_length/truncated_frac")[0] * 4 / runs[0].series("response_length/mean")[0]
     )
-    assert 0.7 * at_the_limit < truncated[0] < at_the_limit
+    assert truncated[0] == pytest.approx(at_the_limit, rel=0.05)
 
 
 def test_the_users_estimator_gives_the_advantages(runs):

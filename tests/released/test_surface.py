@@ -32,7 +32,7 @@ def test_names_signatures_commands_flags_and_registries(home, today):
         ("python", "verl_ext:audit", None, "verl_ext:audit is gone"),
         ("python", "verl_ext:audit", lambda facts: facts[:-1], "has lost settings at 2, default None"),
         ("python", "verl_ext:objective", lambda facts: [*facts, "new by name, required"], "needs new"),
-        ("commands", "export", lambda facts: facts[:-1], "export has lost --step"),
+        ("commands", "export", lambda facts: facts[:-1], "export has lost --trust"),
         ("registries", "trainers", lambda facts: facts[:-1], "trainers has lost verl_ext_sync"),
     ],
 )

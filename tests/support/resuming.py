@@ -25,6 +25,8 @@ def assert_goes_on_as_an_unbroken_run(home, tiny):
     for ours, theirs in zip(run.records[len(stored) :], unbroken.records[len(stored) :], strict=True):
         # With a user's objective too, the first of the two updates needs no old-policy pass.
         expected = numbers(theirs) | {"savings/old_policy_frac": 0.5}
+        # These releases also counted a response that ended on its last allowed token.
+        expected.pop("response_length/truncated_frac", None)
         assert {name: ours["data"][name] for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
     moved = (final_weights(unbroken) - before).norm()
     assert moved > 0.1
