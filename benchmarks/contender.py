@@ -24,6 +24,7 @@ class Setup:
     fused: bool = False
     packed: bool = False
     token_budget: int = 1024
+    every_row: bool = True
 
 
 def serve(pipe: Connection, fused: bool, model: str | None) -> None:
@@ -89,7 +90,7 @@ class _Actor:
             replace(NO_SAVINGS, **dict.fromkeys(setup.savings or (), True)),
         )
         windows = Windows(default_job(), savings)
-        windows.size = window
+        windows.size, windows.orders = window, replace(windows.orders, every_row=setup.every_row)
         values: dict[str, Any] = {
             "temperature": 1.0,
             "use_remove_padding": setup.packed,
@@ -111,7 +112,7 @@ class _Actor:
             )
             for n, row in enumerate(rows)
         }
-        scoring = windows.scoring(sizes, ranks=1, first=savings.old_policy_pass, every_row=True)
+        scoring = windows.scoring(sizes, ranks=1, first=savings.old_policy_pass, every_row=setup.every_row)
         keys = scoring.to_score if savings.old_policy_pass else list(sizes)
         if scored := [rows[int(key)] for key in keys]:
             batch = _batch(scored, values | {"compute_loss": False, "calculate_entropy": True})

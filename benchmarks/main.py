@@ -27,6 +27,8 @@ def main() -> None:
         "--against", help="the Python of an environment with another verl_ext, to time its step too"
     )
     parser.add_argument("--repeats", type=int, default=3, help="the most of each training-side measurement")
+    names = ("default", "gsm8k", "worst_case")
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names, help="of the training side")
     parser.add_argument("--rounds", type=int, default=1, help="of the whole-step runs, taken in turn")
     parser.add_argument("--steps", type=int, default=12, help="of each whole-step run")
     parser.add_argument(

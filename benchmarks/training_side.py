@@ -10,7 +10,7 @@ from contender import Setup, serve
 from measuring import on_cuda, print_table, spread
 from verl_ext.configs.settings import Savings
 from verl_ext.integration.config.attention import has_flash_attn
-from workloads import NAMES, Group, recorded
+from workloads import Group, recorded
 
 SAVINGS = frozenset(asdict(Savings()))
 # A shared prompt builds on the response's logits, so those cannot go alone.
@@ -44,9 +44,10 @@ class Process:
 
 
 def run(options: Namespace) -> tuple[dict[str, float], Any]:
-    workloads = {name: recorded(name, options.gsm8k) for name in NAMES}
+    workloads = {name: recorded(name, options.gsm8k) for name in options.workloads}
     speed_ups, results = against_stock("Training side", workloads, options.repeats)
-    options.stock_setup = Setup(**results["default"]["stock_settings"])
+    if "default" in results:
+        options.stock_setup = Setup(**results["default"]["stock_settings"])
     return speed_ups, results
 
 
@@ -121,6 +122,7 @@ def _best_stock_setup(groups: list[Group], stock: dict[bool, Process]) -> Setup:
 
 def _each_saving(groups: list[Group], ours: Process, all_on: list[dict[str, float]]) -> dict[str, Any]:
     runs = {" and ".join(names): ours.step(groups, Setup(SAVINGS - set(names))) for names in LEFT_OUT}
+    runs["log_every_row"] = ours.step(groups, Setup(SAVINGS, every_row=False))
     rows = [[name, f"{run['seconds'] / _seconds(all_on):.2f}"] for name, run in runs.items()]
     print_table("Our time with savings off, as a multiple of that with all on", ["off", "default"], rows)
     return runs

@@ -16,7 +16,6 @@ from verl_ext.cpu.sampler import Completion, Request, Sampling, generate
 from verl_ext.data.tasks import gsm8k_problems, task_rows
 from verl_ext.rewards.graders import numeric_reward
 
-NAMES = ("default", "gsm8k", "worst_case")
 SHOTS = 3
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from support.smoke import ACTOR, numbers, run_command
+from support.smoke import ACTOR, REPO, numbers, run_command
 
 ARGUMENTS = "reward.custom_reward_function.reward_kwargs"
 VERL_EXT = [sys.executable, "-m", "verl_ext"]
@@ -98,10 +98,12 @@ def test_every_metric_is_the_one_without_the_savings(tiny, tmp_path, algorithm):
 
 
 def test_activations_are_offloaded_beside_rows_that_only_go_forward(tiny, tmp_path):
-    settings = ["actor_rollout_ref.rollout.n=3"]
+    settings = ["actor_rollout_ref.rollout.n=3", "actor_rollout_ref.model.enable_activation_offload=true"]
     plain = tiny.launch("gmpo", tmp_path / "plain", *settings, steps=2).ok()
-    settings.append("actor_rollout_ref.model.enable_activation_offload=true")
-    offloaded = tiny.launch("gmpo", tmp_path / "offloaded", *settings, steps=2).ok()
+    settings.append("actor_rollout_ref.model.external_lib=support.offloading")
+    offloaded = tiny.launch(
+        "gmpo", tmp_path / "offloaded", *settings, steps=2, PYTHONPATH=str(REPO / "tests")
+    ).ok()
     assert offloaded.series("savings/zero_advantage_frac")[0] > 0
     assert offloaded.series("actor/grad_norm") == pytest.approx(plain.series("actor/grad_norm"), rel=1e-4)
 

@@ -42,9 +42,9 @@ def check_free(folder: Path) -> None:
         foreign.append(file)
     if not is_our_page(page, "Gradients of "):
         foreign.append(page)
-    # A contrast empties its working folder, which has no config. One that failed left a log and no report.
+    # A contrast empties its working folder, in which it leaves a log and metrics, and no config.
     work = RunFolder(folder / WORK_FOLDER)
-    if work.config_file.exists() or not (kind == _KIND or work.log_file.exists()):
+    if work.config_file.exists() or not (work.log_file.exists() or work.metrics_file.exists()):
         foreign += work.path.glob("*")
     for path in filter(Path.exists, foreign):
         raise UsageError(

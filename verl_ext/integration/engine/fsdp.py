@@ -192,7 +192,8 @@ class Engine(FSDPEngineWithLMHead):
 @EngineRegistry.register(model_type="language_model", backend="fsdp2", device="cpu")
 class CpuEngine(Engine):
     def _build_fsdp_module(self, module: nn.Module) -> nn.Module:
-        """verl offloads a forward-only model to pinned memory, which needs a GPU."""
+        """verl offloads a forward-only model, and activations, to pinned memory, which needs a GPU."""
+        object.__setattr__(self.model_config, "enable_activation_offload", False)
         config, forward_only = self.engine_config, self.engine_config.forward_only
         object.__setattr__(config, "forward_only", False)
         try:

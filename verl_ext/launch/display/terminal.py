@@ -1,7 +1,6 @@
 """Keep the terminal for ourselves, and send what every library prints to a file."""
 
 import os
-import shutil
 import signal
 import sys
 import tempfile
@@ -55,7 +54,8 @@ class Chatter:
         with log_file.open("ab") as log:
             _redirect(log.fileno(), log.fileno())
             self._held.seek(0)
-            shutil.copyfileobj(self._held, log)
+            # A child process, such as a reward's on trial, has written past our streams.
+            log.write(redact(self._held.read().decode(errors="replace")).encode())
 
 
 class _Redacting(ObjectProxy):
