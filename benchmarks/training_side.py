@@ -121,8 +121,10 @@ def _best_stock_setup(groups: list[Group], stock: dict[bool, Process]) -> Setup:
 
 
 def _each_saving(groups: list[Group], ours: Process, all_on: list[dict[str, float]]) -> dict[str, Any]:
-    runs = {" and ".join(names): ours.step(groups, Setup(SAVINGS - set(names))) for names in LEFT_OUT}
-    runs["log_every_row"] = ours.step(groups, Setup(SAVINGS, every_row=False))
+    setups = {" and ".join(names): Setup(SAVINGS - set(names)) for names in LEFT_OUT}
+    setups["log_every_row"] = Setup(SAVINGS, every_row=False)
+    # The first step with new shapes also builds oneDNN's kernels for them, so the second one counts.
+    runs = {name: [ours.step(groups, setup) for _ in range(2)][1] for name, setup in setups.items()}
     rows = [[name, f"{run['seconds'] / _seconds(all_on):.2f}"] for name, run in runs.items()]
     print_table("Our time with savings off, as a multiple of that with all on", ["off", "default"], rows)
     return runs

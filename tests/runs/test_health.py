@@ -140,3 +140,11 @@ def test_an_entropy_that_is_summed_over_shorter_responses_has_not_collapsed():
 def test_values_that_are_not_finite_are_passed_over():
     rewards = [0.8] * 20 + [None, float("nan"), float("inf")] + [0.1] * 10
     assert found({REWARD: rewards}) == [("reward collapse", 24, None)]
+
+
+@pytest.mark.parametrize(("reward", "found"), [(0.5, ["entropy collapse"]), (1.0, [])])
+def test_a_policy_that_always_gives_one_answer_has_collapsed_though_its_reward_rose(reward, found):
+    names = ("actor/entropy", "critic/score/mean", "reward/no_signal_frac")
+    rows = [(2.7, 0.1, 0.0)] * 2 + [(0.01, reward, 1.0)] * 6
+    metrics = {step: dict(zip(names, row, strict=True)) for step, row in enumerate(rows, start=1)}
+    assert [finding.kind for finding in findings(metrics, {})] == found

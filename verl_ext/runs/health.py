@@ -47,6 +47,8 @@ class _Limit:
     """Makes the finding's text from that mean and its steps."""
     is_lower: bool = False
     harmless_if_learning: bool = False
+    has_stalled: Callable[[list[int]], bool] = lambda steps: False
+    """Whether learning has ended at those steps, however much the reward rose before."""
 
 
 def findings(metrics: Metrics, settings: Settings) -> list[Finding]:
@@ -84,7 +86,7 @@ def _breaches(rule: _Limit, rewards: RewardHistory) -> Iterator[Finding]:
                 first = None
         elif steps[window.start] > last and clearly_above(excess[window], 0):
             harmless = rule.harmless_if_learning and rewards.has_risen(steps[stop - 1])
-            if not harmless:
+            if not harmless or rule.has_stalled(steps[window]):
                 mean = fmean(rule.values[step] for step in steps[window])
                 first, last, detail = beyond[0], beyond[-1], rule.describe(mean, steps[window])
     if first is not None:
@@ -97,9 +99,14 @@ def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
     if start <= 0:
         return []
 
+    def has_stalled(steps: list[int]) -> bool:
+        # A policy that always gives one answer earns more than an untrained one, and learns no more.
+        return fmean(silent.get(step, 0) for step in steps) > _NO_SIGNAL and not _is_solved(metrics, steps)
+
     def describe(mean: float, steps: list[int]) -> str:
         change = f"it went from {start:.3g} to {fmean(entropy[step] for step in steps):.3g}"
-        return f"{change}, and the reward has not risen. {_lower_rate(settings)}"
+        effect = "a prompt's samples no longer differ" if has_stalled(steps) else "the reward has not risen"
+        return f"{change}, and {effect}. {_lower_rate(settings)}"
 
     # Half of the entropy is already too little if the samples of a prompt no longer differ in reward.
     of_limit = {
@@ -108,7 +115,16 @@ def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
     }
     highest = max(2.5 * start, start + 1)
     return [
-        _Limit("entropy collapse", of_limit, 1, 5, describe, is_lower=True, harmless_if_learning=True),
+        _Limit(
+            "entropy collapse",
+            of_limit,
+            1,
+            5,
+            describe,
+            is_lower=True,
+            harmless_if_learning=True,
+            has_stalled=has_stalled,
+        ),
         _Limit("entropy explosion", entropy, highest, 5, describe, harmless_if_learning=True),
     ]
 
@@ -127,9 +143,13 @@ def _no_signal(metrics: Metrics, settings: Settings) -> _Limit:
     return _Limit("most groups without signal", _shares_without_signal(metrics), _NO_SIGNAL, 15, describe)
 
 
+def _is_solved(metrics: Metrics, steps: Sequence[int]) -> bool:
+    accuracy = first_curve({step: metrics[step] for step in steps}, ("reward/acc/mean", REWARD))
+    return fmean(accuracy.get(step, 0) for step in steps) >= 0.9
+
+
 def _remedy_for_no_signal(metrics: Metrics, settings: Settings, steps: Sequence[int]) -> str:
-    accuracy = first_curve(metrics, ("reward/acc/mean", REWARD))
-    if fmean(accuracy.get(step, 0) for step in steps) >= 0.9:
+    if _is_solved(metrics, steps):
         return "The task looks solved. Try harder problems."
     top_k, top_p, temperature = (
         settings.get(f"{ROLLOUT}.{key}") for key in ("top_k", "top_p", "temperature")
