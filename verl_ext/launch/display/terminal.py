@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
@@ -36,10 +37,21 @@ def interruptible(way_on: str) -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
         signal.signal(signal.SIGHUP, signal.default_int_handler)
+    sys.unraisablehook = _repeat_interrupt
     try:
         yield
     except KeyboardInterrupt:
         raise RunFailed(f"Stopped. {way_on}", exit_code=130) from None
+
+
+def _repeat_interrupt(lost: "sys.UnraisableHookArgs") -> None:
+    """Python drops an interrupt that comes during a finalizer or a fork's hooks, so send it again."""
+    if lost.exc_type in (KeyboardInterrupt, SystemExit):
+        again = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGTERM))
+        again.daemon = True
+        again.start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 class Chatter:
