@@ -1,4 +1,4 @@
-"""As `model.external_lib`, this runs verl's real activation offloading on a CPU, whose engine leaves it out."""
+"""As `model.external_lib`, this runs verl's activation offloading on a CPU, whose engine leaves it out."""
 
 import torch
 from verl.utils.activation_offload import SynchronizedGroupOffloadHandler
