@@ -59,6 +59,8 @@ class Engine(FSDPEngineWithLMHead):
             remember_forward(self.model_config.hf_config)
         module = super()._build_module()
         self._model, self._blueprint = PackedModel(module), Blueprint(module)
+        if self.model_config.enable_activation_offload:
+            self._model.swap_inside_the_head()
         self._updates = Updates(self, super().train_batch)
         self._tokens_by_step: Counter[int] = Counter()
         return module

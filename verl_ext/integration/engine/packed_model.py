@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -46,6 +47,12 @@ class PackedModel:
         self._config, self._head = model.config.get_text_config(), model.get_output_embeddings()
         self._model, self._forward = model, own_forward(model)
         self._recurrent = [layer for layer in model.modules() if hasattr(layer, "chunk_gated_delta_rule")]
+        self._projection: Any = self._head
+
+    def swap_inside_the_head(self) -> None:
+        """Activation offloading wraps an untied head's forward pass, and needs that wrapper to run."""
+        self._projection = SimpleNamespace(forward=self._head.forward)
+        self._head.forward = lambda hidden: self._projection.forward(hidden)
 
     @property
     def reads_positions(self) -> bool:
@@ -70,7 +77,7 @@ class PackedModel:
         with ExitStack() as undo:
             swap(undo, self._model, "forward", self._forward)
             # In the head's own forward pass, because only there has FSDP gathered its weight.
-            swap(undo, self._head, "forward", head)
+            swap(undo, self._projection, "forward", head)
             if share or not self.reads_positions:
                 swap(undo, self._config, "_attn_implementation", _ATTENTION)
                 inputs["packing"] = packing
