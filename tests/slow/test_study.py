@@ -113,7 +113,8 @@ def test_reinforce_with_the_hook_ends_on_cispos_weights_and_without_it_does_not(
         assert hooked.series(name) == cispo.series(name)
     assert torch.equal(final_weights(hooked), final_weights(cispo))
 
-    assert plain.series("savings/old_policy_frac") == [0.5] * STEPS
+    # The first of the four updates needs no pass, and the others take one for their metrics.
+    assert plain.series("savings/old_policy_frac") == [0.25] * STEPS
     assert min(plain.series("actor/grad_norm")) > 0
     moved = (final_weights(cispo) - initial_weights(tiny)).norm()
     assert moved > 1
