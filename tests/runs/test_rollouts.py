@@ -54,7 +54,9 @@ def test_a_run_without_rollouts_says_why(tmp_path, every, entropies, cause):
     assert not (tmp_path / "page.html").exists()
 
 
-@pytest.mark.parametrize("content", [b"", b"text", gzip.compress(b"[]\n"), gzip.compress(b"{}")[:12]])
+@pytest.mark.parametrize(
+    "content", [b"", b"text", gzip.compress(b"[]\n", mtime=0), gzip.compress(b"{}", mtime=0)[:12]]
+)
 def test_a_damaged_step_is_left_out_and_named(tmp_path, content):
     folder = recorded_run(tmp_path / "run", dict.fromkeys((1, 2), GROUPS))
     folder.rollouts.file(2).write_bytes(content)
