@@ -60,6 +60,11 @@ def is_reference(value: object) -> bool:
     return bool(REFERENCE.search(str(value)))
 
 
+def values_differ(*values: object) -> bool:
+    """Whether stored values of one key differ. A reference may stand for a secret, so it equals any value."""
+    return any(value != values[0] for value in values[1:]) and not any(map(is_reference, values))
+
+
 def without_secrets(config: Mapping[str, Any]) -> dict[str, Any]:
     listed = (config.get("verl_ext") or {}).get("secret_keys") or ()
 

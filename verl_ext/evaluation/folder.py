@@ -9,7 +9,7 @@ from typing import Any
 
 from verl_ext.common.files import replacing
 from verl_ext.common.keys import has_own_row, meaning
-from verl_ext.common.secrets import is_reference, with_redacted_error, without_secrets
+from verl_ext.common.secrets import values_differ, with_redacted_error, without_secrets
 from verl_ext.common.wording import one_line
 from verl_ext.errors import UsageError
 
@@ -41,8 +41,7 @@ class EvaluationFolder:
         before, now = without_secrets(self.read_plan()["settings"]), json.loads(json.dumps(settings))
         # A key that only one of them has came with a release, unless it is one that users add.
         keys = [key for key in before | now if (key in before and key in now) or _is_the_users(key)]
-        keys = [key for key in keys if not (is_reference(before.get(key)) or is_reference(now.get(key)))]
-        changed = [key for key in keys if before.get(key) != now.get(key)]
+        changed = [key for key in keys if values_differ(before.get(key), now.get(key))]
         if changed and self.finished_problems():
             lines = [f"{self.path} holds another evaluation. Choose another --out, or restore:"]
             lines += [

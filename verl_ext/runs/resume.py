@@ -8,7 +8,7 @@ from typing import Any
 
 from verl_ext.common.keys import meaning
 from verl_ext.common.overrides import within
-from verl_ext.common.secrets import is_reference
+from verl_ext.common.secrets import values_differ
 from verl_ext.errors import UsageError
 from verl_ext.runs.checkpoint import SEAL, find_damage
 from verl_ext.runs.folder import PROMPT_ORDER, SAVED, RunFolder
@@ -160,5 +160,5 @@ def earlier_defaults(before: Flat, now: Flat, origin: Origin) -> dict[str, Any]:
 
 
 def _changed(before: Flat, now: Flat) -> list[str]:
-    keys = [key for key in {**before, **now} if before.get(key) != now.get(key) and meaning(key).fixed]
-    return [key for key in keys if not (is_reference(before.get(key)) or is_reference(now.get(key)))]
+    keys = {**before, **now}
+    return [key for key in keys if values_differ(before.get(key), now.get(key)) and meaning(key).fixed]

@@ -5,7 +5,7 @@ from typing import Any
 
 from verl_ext.common.keys import meaning
 from verl_ext.common.overrides import flatten
-from verl_ext.common.secrets import is_reference, without_secrets
+from verl_ext.common.secrets import values_differ, without_secrets
 from verl_ext.released import current_path
 
 RUN_DIR = "RUN_DIR"
@@ -48,8 +48,7 @@ def differing_keys(runs: Sequence[Mapping[str, Any]], training_only: bool = Fals
     return [
         key
         for key in dict.fromkeys(key for settings in runs for key in settings)
-        if any(settings.get(key) != runs[0].get(key) for settings in runs)
-        and not any(is_reference(settings.get(key)) for settings in runs)
+        if values_differ(*(settings.get(key) for settings in runs))
         and not (key.endswith("seed") and all(settings.get(key) == seed_of(settings) for settings in runs))
         and not meaning(key).name
         and not (training_only and (not meaning(key).splits_arms or added_by_a_release(key, runs)))

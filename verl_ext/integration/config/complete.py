@@ -106,7 +106,7 @@ def choose_thinking(config: DictConfig, named: Collection[str]) -> None:
     """Thinking is off where it would not fit the response. Otherwise, and with null, the template decides."""
     options, length = config.data.apply_chat_template_kwargs, config.data.max_response_length
     has_room = isinstance(length, int) and length >= _ROOM_FOR_THINKING
-    chosen = any(within(THINKING, key) for key in named)
+    chosen = within(THINKING, *named)
     if options.get("enable_thinking") is None or (has_room and not chosen):
         options.pop("enable_thinking", None)
 

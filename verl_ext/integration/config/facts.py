@@ -77,6 +77,11 @@ def _guard_for(function: str, config: DictConfig) -> GuardSettings:
     )
 
 
+def reward_kwargs(config: DictConfig) -> dict[str, Any]:
+    function: Any = OmegaConf.to_container(config.reward.custom_reward_function, resolve=True)
+    return function.get("reward_kwargs") or {}
+
+
 def reward_parts(config: DictConfig) -> list[Part]:
     """Empty unless the reward is a weighted list."""
     return list(OmegaConf.select(config, f"reward.custom_reward_function.reward_kwargs.{PARTS_KEY}") or ())

@@ -16,6 +16,7 @@ from verl_ext.errors import UsageError
 from verl_ext.integration.config.facts import (
     absent_reward_file,
     guard_settings,
+    reward_kwargs,
     reward_parts,
     selected_estimator,
 )
@@ -34,13 +35,10 @@ def check_reward(config: DictConfig, data: UserData) -> list[str]:
     # A reward that asks a reward model cannot run before Ray does.
     if settings is None or known_to_work or absent_reward_file(config) or config.reward.reward_model.enable:
         return []
-    function: Any = OmegaConf.to_container(config.reward.custom_reward_function, resolve=True)
     needed_key = filtering.metric if filtering.enable and filtering.metric != "reward" else None
     # The workers will have these variables, and the reward may read them.
     with patch.dict(os.environ, config.ray_kwargs.ray_init.runtime_env.env_vars):
-        warnings, results = try_reward(
-            settings, _first_rows(config, data), function.get("reward_kwargs") or {}, needed_key
-        )
+        warnings, results = try_reward(settings, _first_rows(config, data), reward_kwargs(config), needed_key)
     for key in needed_components(config):
         if results and not any(key in result for result in results):
             raise UsageError(

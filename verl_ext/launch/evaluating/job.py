@@ -11,7 +11,7 @@ from verl_ext.evaluation.folder import EvaluationFolder
 from verl_ext.evaluation.report import make_report
 from verl_ext.evaluation.sampled import graded_again
 from verl_ext.integration.config.compose import with_values
-from verl_ext.integration.config.facts import guard_arguments, run_folder
+from verl_ext.integration.config.facts import guard_arguments, reward_kwargs, run_folder
 from verl_ext.integration.config.summary import describe_config
 from verl_ext.integration.job import import_worker_modules
 from verl_ext.launch.checks.memory import check_memory
@@ -54,9 +54,8 @@ def evaluate(request: Request, chatter: Chatter, dry_run: bool) -> None:
 
 def _reward_arguments(config: DictConfig) -> dict[str, Any] | None:
     """Return None for a reward that needs a reward model, which runs only under Ray."""
-    function: Any = OmegaConf.to_container(config.reward.custom_reward_function, resolve=True)
     arguments = None if config.reward.reward_model.enable else guard_arguments(config)
-    return arguments and (function.get("reward_kwargs") or {}) | arguments
+    return arguments and reward_kwargs(config) | arguments
 
 
 def _show_plan(plan: EvaluationPlan, chatter: Chatter) -> None:
