@@ -174,6 +174,18 @@ def test_a_policy_that_always_gives_one_answer_has_collapsed_though_its_reward_r
     assert [finding.kind for finding in findings(metrics, {})] == found
 
 
+@pytest.mark.parametrize(
+    ("learning_steps", "reward", "kinds"),
+    [(6, 0.6, []), (6, 0.45, ["entropy collapse"]), (2, 0.6, ["entropy collapse"])],
+)
+def test_a_policy_that_settles_on_its_best_responses_is_healthy_beside_problems_that_it_never_solves(
+    learning_steps, reward, kinds
+):
+    names = (ENTROPY, REWARD, "rollout/best_reward", NO_SIGNAL)
+    rows = [(1, 0.4, 0.6, 0.75)] * learning_steps + [(0.01, reward, reward, 1)] * 8
+    assert [kind for kind, _, _ in found(dict(zip(names, zip(*rows, strict=True), strict=True)))] == kinds
+
+
 def test_a_filtered_run_that_resumes_with_the_reward_of_all_its_groups_has_not_collapsed():
     filtered = {REWARD: 0.5, "training/filter_groups/evicted_samples": 9}
     log = {step: filtered | ({"rollout/uniform_reward": 0.15} if step > 20 else {}) for step in range(1, 41)}

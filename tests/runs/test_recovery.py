@@ -14,15 +14,16 @@ from support.studies import ACCURACY, REWARD
 from verl_ext.errors import UsageError
 from verl_ext.integration.trainer.recorder import Recorder, ScriptRecorder
 from verl_ext.runs.curves import ACCURACY as ANY_ACCURACY
-from verl_ext.runs.curves import curve
+from verl_ext.runs.curves import GENERATED_TOKENS, STEP_SECONDS, curve
 from verl_ext.runs.folder import SAVED, RunFolder
 from verl_ext.runs.follower import Follower
 from verl_ext.runs.health import COLLAPSES, findings
 from verl_ext.runs.record import TABLE, read_table, record_run
 from verl_ext.runs.recovery import Collapsed, due_rollback, last_healthy, ongoing_collapse, roll_back
 from verl_ext.runs.resume import Origin, check_resumable
-from verl_ext.runs.settings import RATE, current_rates, settings_of_run
+from verl_ext.runs.settings import RATE, ROLLBACKS, current_rates, settings_of_run
 from verl_ext.studies.comparison import compare_paths
+from verl_ext.studies.comparison.loading import Run
 
 GOOD, BAD = 0.8, 0.1
 
@@ -49,6 +50,7 @@ def train(folder, rewards, every=10, accuracies=None, recorder=None):
     recorder, most = recorder or Recorder(folder, 1, lambda: None), 0
     for step, reward in enumerate(rewards, start=max(folder.read_metrics(), default=0) + 1):
         data = {REWARD: reward, "critic/score/min": 0, "critic/score/max": 1}
+        data |= {GENERATED_TOKENS: 100, STEP_SECONDS: 2}
         if step % every == 0:
             (folder.checkpoint(step) / "actor").mkdir(parents=True)
             (folder.checkpoint(step) / "data.pt").write_text(str(step))
@@ -162,6 +164,26 @@ def test_each_rollback_lowers_the_rate_and_keeps_the_abandoned_steps_until_none_
         assert [found["detail"] for found in health if found["kind"] == "rollback"] == details
     (recorded,) = read_table(tmp_path / "record" / TABLE)
     assert [(max(log), log[max(log)]) for log in recorded.abandoned_rewards] == [(28, BAD), (27, BAD)]
+
+
+def test_a_comparison_counts_the_tokens_and_the_time_of_the_abandoned_steps(tmp_path):
+    folder = new_run(tmp_path / "arm" / "seed_0", steps=30, on_collapse="rollback")
+    collapse(folder, 27)
+    roll_back(folder, due_rollback(folder, settings(folder)))
+    train(folder, [GOOD] * 10)
+    record_run(folder, tmp_path / "record")
+    # Steps 21 to 28 were trained twice.
+    trained = [*range(1, 21), *range(29, 39)]
+    for place in (folder.path, tmp_path / "record"):
+        result = compare_paths([str(place)], None, None)
+        totals = result["runs"][0]["totals"]
+        assert totals == {"tokens": [100 * n for n in trained], "seconds": [2 * n for n in trained]}
+        assert [cell["mean"] for cell in result["rows"]["generated_tokens"]["arms"].values()] == [3800]
+
+
+def test_a_rollback_that_goes_behind_an_earlier_one_takes_its_cost_along():
+    rollbacks = [{"to_step": step, "tokens": tokens} for step, tokens in ((5, 1), (20, 10), (10, 100))]
+    assert Run(Path(), settings={ROLLBACKS: rollbacks}).abandoned("tokens") == {6: 1, 11: 110}
 
 
 def test_a_damaged_checkpoint_is_not_gone_back_to(tmp_path):

@@ -65,6 +65,22 @@ def test_a_finished_run_is_refused_once_its_data_has_changed(run, tiny, tmp_path
         run(file, overrides=overrides, out=tmp_path / "out", dry_run=True)
 
 
+@pytest.mark.parametrize(("action", "is_finished"), [("warn", True), ("rollback", False)])
+def test_a_run_whose_last_step_awaits_a_rollback_is_not_finished(run, tiny, tmp_path, action, is_finished):
+    (file := tmp_path / "study.yaml").write_text(
+        "seeds: 1\narms: {grpo: {algorithm: grpo}, cispo: {algorithm: cispo}}"
+    )
+    own = f"actor_rollout_ref.model.path={tiny.model}", f"verl_ext.on_collapse={action}"
+    recipe = Recipe(None, {}, (*tiny.overrides(30), *own))
+    job, _ = planning.list_jobs(read_study(file, "cpu", VARIABLES), recipe, tmp_path / "out")
+    arms = planning.check_arms([job], {}, 0, dry_run=True)
+    job.folder.write_config(arms["grpo"].record, {})
+    job.folder.write_metrics(
+        {step: {"critic/score/mean": 0.8 if step < 27 else 0.0} for step in range(1, 31)}
+    )
+    assert planning.has_finished(job, job.folder, arms) == is_finished
+
+
 def test_a_dry_run_refuses_local_runs_that_would_share_gpus(run):
     with pytest.raises(UsageError, match="same GPUs"):
         run(RECIPES[0], scale="cluster", dry_run=True, at_once=2)

@@ -9,8 +9,6 @@ import pytest
 
 from support.studies import ACCURACY, RECORDS, REWARD
 from verl_ext.launch.terminal import plain_console
-from verl_ext.runs.health import Finding
-from verl_ext.studies import comparison
 from verl_ext.studies.comparison import compare, compare_paths
 from verl_ext.studies.comparison.loading import Run
 from verl_ext.studies.report import markdown, print_report
@@ -92,12 +90,6 @@ def test_tokens_are_derived_only_where_that_is_exact(settings, second_step, toke
     result = compare([Run(Path("a"), {0: {ACCURACY: 0}, 1: STEP, 2: STEP | second_step}, settings, "a")])
     assert result["runs"][0]["totals"] == {"seconds": [0, 3, 6]} | ({"tokens": tokens} if tokens else {})
     assert ("tokens" in plot_data(result)["axes"]) == bool(tokens)
-
-
-def test_the_axes_say_that_they_lack_the_steps_that_a_rollback_abandoned(monkeypatch):
-    monkeypatch.setattr(comparison, "findings", lambda *_: [Finding("rollback", 1, "")])
-    axes = plot_data(compare([Run(Path("a"), {1: STEP}, BATCH, "a")]))["axes"]
-    assert axes["tokens"] == "tokens generated, without abandoned steps"
 
 
 def test_a_log_that_skips_steps_has_no_totals():

@@ -7,17 +7,15 @@ from contextlib import ExitStack, closing
 from functools import cache
 from typing import Any, NamedTuple
 
-from verl_ext.data.choices import TEXTS_KEY
 from verl_ext.errors import UsageError
 from verl_ext.evaluation.folder import Sample
 from verl_ext.rewards.guard import Guard, score_parts
 from verl_ext.rewards.result import CALL_KEY, ERROR_KEY, OUTAGE_KEY
-from verl_ext.rewards.votes import vote_of
+from verl_ext.rewards.votes import graded_vote
 from verl_ext.runs.problems import ground_truth
 
 # This column holds each row's index, file and digest.
 PROBLEM = "verl_ext_problem"
-_VERLS_NO_ANSWER = "[INVALID]"
 
 
 class Response(NamedTuple):
@@ -119,12 +117,3 @@ def _grade(response: Response, truth: object, extra_info: Mapping[str, Any]) -> 
         "vote": graded_vote(answer, returned, truth, extra_info),
         "returned": returned,
     }
-
-
-def graded_vote(
-    answer: str, returned: Mapping[str, Any], truth: object, extra_info: Mapping[str, Any]
-) -> str | None:
-    """Return the answer that the reward says it read, or else the one that a built-in grader would read."""
-    choices = list(extra_info.get(TEXTS_KEY) or ())
-    vote = returned["pred"] if "pred" in returned else vote_of(answer, str(truth), choices)
-    return None if vote is None or vote == _VERLS_NO_ANSWER else str(vote)

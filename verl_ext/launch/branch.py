@@ -15,7 +15,7 @@ from verl_ext.launch.trust import was_trained_here
 from verl_ext.launch.variables import DATA_KEYS, Launch, read_launch, without_keys_set_by
 from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.saved_model import with_moved_paths
-from verl_ext.runs.settings import GIVEN, KEPT, PARENT, ROLLBACKS, STORED_AS, current_rates, parent_step
+from verl_ext.runs.settings import GIVEN, KEPT, PARENT, ROLLBACKS, STORED_AS, lowered_rates, parent_step
 
 # A run writes to these places, so a branch needs its own.
 OUTPUTS = [f"trainer.default_{name}_dir" for name in ("local", "hdfs")]
@@ -108,7 +108,7 @@ def _new_branch(parent: RunFolder, choice: str, started: RunFolder | None) -> Br
 def _for_branch(config: dict[str, Any], parent: RunFolder, own: RunFolder, copies_rewards: bool) -> Any:
     """Give the parent's config the branch's name and places, and the rates that its rollbacks have left."""
     settings, origin = flatten(config), config.get("origin", {})
-    changes = current_rates(settings) if settings.get(ROLLBACKS) else {}
+    changes = lowered_rates(settings)
     given = [*origin.get("given", ()), *changes]
     for key in filter(settings.get, OUTPUTS):
         moved = with_moved_paths(settings[key], str(parent.path), str(own.path))

@@ -22,7 +22,7 @@ from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.health import rollback_finding
 from verl_ext.runs.recovery import Collapsed, due_rollback, roll_back, stop_if_collapsed
 from verl_ext.runs.resume import last_step
-from verl_ext.runs.settings import ROLLBACKS, Settings, current_rates, settings_of_run
+from verl_ext.runs.settings import ROLLBACKS, lowered_rates, settings_of_run
 
 
 def run_training(runner: Runner, branch: Branch | None = None) -> None:
@@ -37,7 +37,7 @@ def run_training(runner: Runner, branch: Branch | None = None) -> None:
     rows += [("rollback", rollback_finding(one, settings).detail) for one in settings.get(ROLLBACKS, ())]
     runner.show_plan(runner.launch.algorithm, rows, plan.warnings)
     if runner.dry_run:
-        values = _lowered_rates(settings)
+        values = lowered_rates(settings)
         if branch:
             values |= {
                 "trainer.resume_mode": "resume_path",
@@ -61,10 +61,6 @@ def _describe(plan: Plan) -> list[tuple[str, str]]:
     for label, text in describe_config(plan.config).items():
         rows += plan.data.description if label == "data" and plan.data.description else [(label, text)]
     return [*rows, ("savings", describe_savings(plan.config, model_settings(plan.config)))]
-
-
-def _lowered_rates(settings: Settings) -> dict[str, object]:
-    return current_rates(settings) if settings.get(ROLLBACKS) else {}
 
 
 def _train(runner: Runner, plan: Plan, folder: RunFolder, branching: BranchPlan | None) -> None:
@@ -115,5 +111,5 @@ def _train_to_the_end(runner: Runner, folder: RunFolder, run_verl: Callable[...,
         elif any(folder.read_metrics()):
             runner.console.print("No step was saved, so the run starts again.")
         with suppress(Collapsed), show_progress(runner.console, folder, settings):
-            run_verl(_lowered_rates(settings))
+            run_verl(lowered_rates(settings))
             has_ended = True

@@ -11,7 +11,7 @@ from verl_ext.common.files import replacing
 from verl_ext.common.wording import count, one_line
 from verl_ext.errors import UsageError, refusing_os_errors
 from verl_ext.runs.folder import RunFolder
-from verl_ext.runs.problems import STATUSES, problem_rows
+from verl_ext.runs.problems import STATUSES, problem_rows, ranked
 from verl_ext.studies.report.sections import Section
 
 Row = Mapping[str, Any]
@@ -24,14 +24,12 @@ _FORMULA = re.compile(r"[=@]|[-+](?![\d.]+$)")
 
 
 def ranked_problems(run: Path) -> list[dict[str, Any]]:
-    """Put first the problems on whose wrong answer the model insists, because their labels may be wrong."""
     rows = problem_rows(RunFolder.open(run).path)
     if not rows:
         raise UsageError(
             f"{run} has no record of its problems. It gets one with the next step that it trains."
         )
-    rows.sort(key=lambda row: (STATUSES.index(row["status"]), -row["common_answer_count"], -row["attempts"]))
-    return rows
+    return ranked(rows)
 
 
 def sections(rows: Sequence[Row]) -> Iterator[Section]:

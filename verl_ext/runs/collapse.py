@@ -1,13 +1,13 @@
 """Decide whether a run's reward has fallen or risen by more than the noise in its log explains."""
 
 import math
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, product
 from statistics import fmean
 
-from verl_ext.runs.curves import REWARD, curve
+from verl_ext.runs.curves import BEST_REWARD, REWARD, curve
 from verl_ext.runs.log import Metrics
 
 # A fall is sought between means over this many steps: short ones for a crash, long ones for a decline.
@@ -47,20 +47,35 @@ class RewardHistory:
         lowest, highest = curve(metrics, "critic/score/min"), curve(metrics, "critic/score/max")
         self._floors = list(accumulate((min(0, lowest.get(step, x)) for step, x in rewards.items()), min))
         self._tops = list(accumulate((highest.get(step, x) for step, x in rewards.items()), max))
+        best = curve(metrics, BEST_REWARD)
+        self._with_signal = [step for step, x in rewards.items() if best.get(step, x) > x + _ROUNDING]
+        self._halfway_sums = [0, *accumulate((rewards[step] + best[step]) / 2 for step in self._with_signal)]
         self._prompts = prompts if highest and isinstance(prompts, int) else None
         # For each length and position, this has the highest mean up to there, and where that mean starts.
         self._peaks = {
             length: list(accumulate(self._means(length), max, initial=(-math.inf, 0))) for length in _LENGTHS
         }
 
-    def has_risen(self, step: int) -> bool:
-        """Return whether the latest rewards up to that step are above the first ones by a standard error."""
-        stop = bisect_right(self._steps, step)
+    def has_risen(self, steps: Sequence[int]) -> bool:
+        """Return whether the rewards up to these steps have risen from the first ones by a standard error."""
+        stop = bisect_right(self._steps, steps[-1])
         length = min(max(RECENT, stop // 4), stop // 2)
         if not length:
             return False
         gain = self._mean(stop - length, stop) - self._mean(0, length)
         return gain > max(math.sqrt(self._variance(0, stop) * 2 / length), _ROUNDING)
+
+    def has_kept_its_best(self, steps: Sequence[int]) -> bool:
+        """Return whether the reward at these steps may be halfway from the earlier mean to the earlier best.
+
+        A policy that has settled on the best responses that it found has no entropy left, and is healthy.
+        """
+        earlier = bisect_left(self._with_signal, steps[0])
+        values = self._values[bisect_left(self._steps, steps[0]) : bisect_right(self._steps, steps[-1])]
+        if earlier < RECENT or not values:
+            return False
+        halfway = self._halfway_sums[earlier] / earlier
+        return not clearly_above([halfway - value for value in values], 0)
 
     def level_after(self, step: int) -> float | None:
         """Return how far the next few rewards are above the lowest score, or None until all are logged."""

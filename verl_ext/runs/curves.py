@@ -15,7 +15,10 @@ Curve = dict[int, float]
 REWARD = "critic/score/mean"
 # A run that chooses or filters its prompts logs this estimate of the reward on all of them.
 UNIFORM_REWARD = "rollout/uniform_reward"
+# This is the mean over the groups of each one's highest reward.
+BEST_REWARD = "rollout/best_reward"
 GENERATED_TOKENS, SIGNAL_SHARE = "rollout/generated_tokens", "rollout/signal_frac"
+STEP_SECONDS = "timing_s/step"
 ACCURACY = r"val-core/.+/(acc|reward)/mean@\d+"
 ANSWER_FOUND = r"val-aux/.+/answer_found/mean@\d+"
 # Each pair has our name for a metric, and then the name that stock verl logs.

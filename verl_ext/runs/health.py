@@ -6,7 +6,7 @@ docs/health.md has the rules, and benchmarks/health.py measures their error rate
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 
 from verl_ext.common.keys import meaning
@@ -55,9 +55,8 @@ class _Limit:
     describe: Callable[[float, list[int]], str]
     """This makes the finding's text from that mean and its steps."""
     is_lower: bool = False
-    harmless_if_learning: bool = False
-    has_stalled: Callable[[list[int]], bool] = lambda steps: False
-    """This tells whether learning has ended at those steps, however much the reward rose before."""
+    is_harmless: Callable[[list[int]], bool] = lambda steps: False
+    """This tells whether a healthy run can be past the limit as this one is at those steps."""
 
 
 def findings(metrics: Metrics, settings: Settings) -> list[Finding]:
@@ -70,16 +69,16 @@ def findings(metrics: Metrics, settings: Settings) -> list[Finding]:
     for fall in rewards.falls():
         detail = f"it fell from {fall.before:.3g} to {fall.after:.3g}. {_lower_rate(settings)}"
         found.append(Finding("reward collapse", fall.step, detail, fall.end))
-    for rule in _entropy(metrics, settings):
-        found += _breaches(rule, rewards)
+    for rule in _entropy(metrics, settings, rewards):
+        found += _breaches(rule)
     collapses = [(finding.step, finding.end or math.inf) for finding in found]
     # A collapse explains the wasted rollouts that come with it, whose usual remedies would mislead.
-    for rule in (_no_signal(metrics, settings), _truncation(metrics, settings)):
-        for finding in _breaches(rule, rewards):
+    for rule in (_no_signal(metrics, settings), _truncation(metrics, settings, rewards)):
+        for finding in _breaches(rule):
             if not any(first <= finding.step + rule.length <= last for first, last in collapses):
                 found.append(finding)
     for rule in (*_mismatch(metrics, settings), *_masking(metrics)):
-        found += _breaches(rule, rewards)
+        found += _breaches(rule)
     found += [rollback_finding(rollback, settings) for rollback in settings.get(ROLLBACKS, ())]
     return sorted(found, key=lambda finding: finding.step)
 
@@ -100,7 +99,7 @@ def rollback_finding(rollback: Rollback, settings: Settings) -> Finding:
     return Finding("rollback", rollback["to_step"] + 1, detail, rollback["from_step"])
 
 
-def _breaches(rule: _Limit, rewards: RewardHistory) -> Iterator[Finding]:
+def _breaches(rule: _Limit) -> Iterator[Finding]:
     """A finding begins once the mean is clearly past the limit, and ends once the mean is back."""
     steps, sign = list(rule.values), -1 if rule.is_lower else 1
     excess = [sign * (value - rule.limit) for value in rule.values.values()]
@@ -114,15 +113,15 @@ def _breaches(rule: _Limit, rewards: RewardHistory) -> Iterator[Finding]:
                 yield Finding(rule.kind, first, detail, last)
                 first = None
         elif steps[recent.start] > last and clearly_above(excess[recent], 0):
-            harmless = rule.harmless_if_learning and rewards.has_risen(steps[stop - 1])
-            if not harmless or rule.has_stalled(steps[recent]):
-                mean = fmean(rule.values[step] for step in steps[recent])
-                first, last, detail = beyond[0], beyond[-1], rule.describe(mean, steps[recent])
+            if rule.is_harmless(steps[recent]):
+                continue
+            mean = fmean(rule.values[step] for step in steps[recent])
+            first, last, detail = beyond[0], beyond[-1], rule.describe(mean, steps[recent])
     if first is not None:
         yield Finding(rule.kind, first, detail)
 
 
-def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
+def _entropy(metrics: Metrics, settings: Settings, rewards: RewardHistory) -> list[_Limit]:
     entropy, no_signal = entropy_curve(metrics, settings), _shares_without_signal(metrics)
     start = next(iter(entropy.values()), 0)
     if start <= 0:
@@ -131,6 +130,9 @@ def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
     def has_stalled(steps: list[int]) -> bool:
         # A policy that always gives one answer earns more than an untrained one, and learns no more.
         return fmean(no_signal.get(step, 0) for step in steps) > _NO_SIGNAL and not _is_solved(metrics, steps)
+
+    def is_harmless(steps: list[int]) -> bool:
+        return (rewards.has_risen(steps) and not has_stalled(steps)) or rewards.has_kept_its_best(steps)
 
     def describe(mean: float, steps: list[int]) -> str:
         change = f"it went from {start:.3g} to {fmean(entropy[step] for step in steps):.3g}"
@@ -143,9 +145,10 @@ def _entropy(metrics: Metrics, settings: Settings) -> list[_Limit]:
         for step, value in entropy.items()
     }
     highest = max(2.5 * start, start + 1)
-    explosion = _Limit("entropy explosion", entropy, highest, 5, describe, harmless_if_learning=True)
-    collapse = _Limit("entropy collapse", relative_to_limit, 1, 5, describe, harmless_if_learning=True)
-    return [replace(collapse, is_lower=True, has_stalled=has_stalled), explosion]
+    return [
+        _Limit("entropy collapse", relative_to_limit, 1, 5, describe, is_lower=True, is_harmless=is_harmless),
+        _Limit("entropy explosion", entropy, highest, 5, describe, is_harmless=rewards.has_risen),
+    ]
 
 
 def _shares_without_signal(metrics: Metrics) -> Curve:
@@ -179,7 +182,7 @@ def _remedy_for_no_signal(metrics: Metrics, settings: Settings, steps: Sequence[
     return "Try easier problems, or more samples of each."
 
 
-def _truncation(metrics: Metrics, settings: Settings) -> _Limit:
+def _truncation(metrics: Metrics, settings: Settings, rewards: RewardHistory) -> _Limit:
     key = "data.max_response_length"
     shares = curve(metrics, "response_length/truncated_frac")
     if not shares:
@@ -193,7 +196,7 @@ def _truncation(metrics: Metrics, settings: Settings) -> _Limit:
         remedy = _scaled(settings, key, 2, "a higher limit on their length")
         return f"{mean:.0%} of them were cut off, and the reward has not risen. {remedy}"
 
-    return _Limit("most responses truncated", shares, 0.5, 15, describe, harmless_if_learning=True)
+    return _Limit("most responses truncated", shares, 0.5, 15, describe, is_harmless=rewards.has_risen)
 
 
 def _mismatch(metrics: Metrics, settings: Settings) -> list[_Limit]:

@@ -128,6 +128,13 @@ def problem_rows(folder: Path) -> list[dict[str, Any]]:
     return list(rows.values())
 
 
+def ranked(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Sort by status, then by how often the model gave one wrong answer, which hints at a wrong label."""
+    return sorted(
+        rows, key=lambda row: (STATUSES.index(row["status"]), -row["common_answer_count"], -row["attempts"])
+    )
+
+
 def _pass_rate(history: Sequence[Sequence[int]]) -> float:
     return sum(solved for _, _, solved in history) / sum(attempts for _, attempts, _ in history)
 

@@ -12,7 +12,7 @@ from verl_ext.common.wording import count
 from verl_ext.errors import UsageError
 from verl_ext.runs.checkpoint import link_tree
 from verl_ext.runs.collapse import RECENT, RewardHistory
-from verl_ext.runs.curves import REWARD, curve
+from verl_ext.runs.curves import GENERATED_TOKENS, REWARD, STEP_SECONDS, curve
 from verl_ext.runs.folder import SAVED, RunFolder
 from verl_ext.runs.health import COLLAPSES, Finding, findings, judged_steps
 from verl_ext.runs.log import Metrics
@@ -141,8 +141,15 @@ def due_rollback(folder: RunFolder, settings: Settings) -> Rollback | None:
     # Step 0 is always there to go back to, but not for a run that began at a later one.
     if step is None and start_step(settings):
         return None
-    scale = rate_scale(settings) * settings["verl_ext.rollback_lr_factor"]
-    return Rollback(cause=collapse.kind, from_step=max(metrics), to_step=step or 0, lr_scale=scale)
+    abandoned = {number: data for number, data in metrics.items() if number > (step or 0)}
+    return Rollback(
+        cause=collapse.kind,
+        from_step=max(metrics),
+        to_step=step or 0,
+        lr_scale=rate_scale(settings) * settings["verl_ext.rollback_lr_factor"],
+        tokens=sum(curve(abandoned, GENERATED_TOKENS).values()),
+        seconds=sum(curve(abandoned, STEP_SECONDS).values()),
+    )
 
 
 def roll_back(folder: RunFolder, rollback: Rollback) -> None:

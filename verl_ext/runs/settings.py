@@ -33,6 +33,9 @@ class Rollback(TypedDict):
     to_step: int
     lr_scale: float
     """The share of the configured learning rate with which the run went on."""
+    tokens: float
+    """The tokens that the abandoned steps generated."""
+    seconds: float
 
 
 def rate_scale(settings: Settings) -> float:
@@ -43,6 +46,11 @@ def current_rates(settings: Settings) -> dict[str, Any]:
     """Return the learning rates that the run trains with. Its config keeps those that the user gave."""
     rates = {key: settings[key] for key in _RATES if isinstance(settings.get(key), int | float)}
     return {key: rate * rate_scale(settings) for key, rate in rates.items()}
+
+
+def lowered_rates(settings: Settings) -> dict[str, Any]:
+    """Return the learning rates that rollbacks have changed."""
+    return current_rates(settings) if settings.get(ROLLBACKS) else {}
 
 
 def parent_step(settings: Settings) -> int:

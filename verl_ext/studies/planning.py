@@ -15,6 +15,7 @@ from verl_ext.runs.folder import RunFolder
 from verl_ext.runs.inputs import changed_inputs, stored_inputs
 from verl_ext.runs.log import Damaged, Metrics
 from verl_ext.runs.record import TABLE, read_table
+from verl_ext.runs.recovery import due_rollback
 from verl_ext.runs.resume import check_same_run, last_step
 from verl_ext.runs.settings import Settings, differing_keys, settings_of_run
 from verl_ext.studies.comparison.measures import TO_TARGET
@@ -112,7 +113,10 @@ def has_finished(job: Job, folder: RunFolder, arms: Arms) -> bool:
         raise Damaged(error.fault, f"Put it back, or move {folder.path} away to train it again.") from None
     if saved is None or not any(metrics):
         return False
-    return _is_finished_run(job, arms[job.arm], folder.config_file, settings_of_run(saved), metrics)
+    settings = settings_of_run(saved)
+    has_every_step = _is_finished_run(job, arms[job.arm], folder.config_file, settings, metrics)
+    # A collapse in the last step is still taken back.
+    return has_every_step and not due_rollback(folder, settings)
 
 
 def _is_finished_run(job: Job, plan: "Plan", source: Path, before: Settings, metrics: Metrics) -> bool:

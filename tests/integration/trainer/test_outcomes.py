@@ -52,7 +52,12 @@ def test_a_trajectory_counts_once_and_only_the_models_tokens_were_generated(obse
     stored |= {"a_2_0": sequence(0.0, **{OUTAGE_KEY: True}), "a_3_0": sequence(float("nan"))}
     stored |= {"b_0_0": sequence(0.7, acc=0.0), "b_1_0": sequence(0.7, acc=0.0)}
     metrics, outcomes = observe(stored)
-    assert metrics == {"rollout/generated_tokens": 13, "rollout/signal_frac": 0.5}
+    best = pytest.approx((1 + 0.7) / 2)
+    assert metrics == {
+        "rollout/generated_tokens": 13,
+        "rollout/signal_frac": 0.5,
+        "rollout/best_reward": best,
+    }
     assert [(x.attempts, x.solved, x.reward, x.signal) for x in outcomes] == [
         (2, 1, 0.5, True),
         (2, 0, 0.7, False),

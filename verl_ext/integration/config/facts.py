@@ -44,6 +44,12 @@ def bypasses_old_policy(config: DictConfig) -> bool:
     return bool((config.algorithm.get("rollout_correction") or {}).get("bypass_mode"))
 
 
+def filtered_by(config: DictConfig) -> str | None:
+    """Return the metric by which `filter_groups` drops groups, or None if it is off."""
+    filtering = config.algorithm.get("filter_groups") or {}
+    return filtering["metric"] if filtering.get("enable") else None
+
+
 def run_folder(config: DictConfig) -> RunFolder:
     return RunFolder(Path(read_settings(config).run_dir), Path(config.trainer.default_local_dir))
 
@@ -65,8 +71,8 @@ def guard_arguments(config: DictConfig) -> dict[str, Any] | None:
         return None
     guard = settings or _guard_for("verl_ext.integration.rollout.grading:verls_grader", config)
     arguments: dict[str, Any] = {"verl_ext_guard": guard}
-    if config.algorithm.filter_groups.enable:
-        arguments["verl_ext_filtered_by"] = config.algorithm.filter_groups.metric
+    if metric := filtered_by(config):
+        arguments["verl_ext_filtered_by"] = metric
     sandbox = config.reward.get("sandbox_fusion") or {}
     if settings is None and sandbox.get("url"):
         arguments["sandbox_fusion_url"] = sandbox["url"]

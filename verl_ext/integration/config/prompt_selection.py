@@ -13,7 +13,7 @@ from verl_ext.algorithms.prompt_selection import Evidence
 from verl_ext.common.overrides import ROLLOUT
 from verl_ext.errors import UsageError, unknown_name
 from verl_ext.evaluation.folder import EvaluationFolder
-from verl_ext.integration.config.facts import run_folder
+from verl_ext.integration.config.facts import filtered_by, run_folder
 from verl_ext.runs.problems import ProblemRecord
 
 KEY = "algorithm.prompt_selection"
@@ -67,9 +67,8 @@ def selection_conflicts(config: DictConfig) -> Iterator[str]:
 
 def signal_keys(config: DictConfig) -> list[str]:
     """Return the reward's components of which one must differ in a group. Without any, it is the reward."""
-    filtering = config.algorithm.get("filter_groups") or {}
-    if filtering.get("enable"):
-        return [] if filtering["metric"] == "reward" else [filtering["metric"]]
+    if metric := filtered_by(config):
+        return [] if metric == "reward" else [metric]
     return list(config.algorithm.gdpo_reward_keys) if config.algorithm.adv_estimator == "gdpo" else []
 
 

@@ -138,11 +138,12 @@ class Engine(FSDPEngineWithLMHead):
         self, output: Any, output_args: Any, micro_batch: TensorDict, logits_processor_func: Any
     ) -> Any:
         if self._packed_inputs is not None:
-            places = ResponsePlaces(micro_batch)
+            heads = self._packed_heads
+            places = heads.places if heads else ResponsePlaces(micro_batch)
             rows = output.logits.expand(-1, len(places.position))
-            columns = {"log_probs": places.in_sequences(rows[0])}
-            if self._packed_heads:
-                columns = self._packed_heads.model_output(rows[:-1].T)
+            columns = (
+                heads.model_output(rows[:-1].T) if heads else {"log_probs": places.in_sequences(rows[0])}
+            )
             if tu.get(micro_batch, "calculate_entropy"):
                 columns["entropy"] = places.in_sequences(rows[-1])
             return columns

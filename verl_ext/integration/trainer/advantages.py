@@ -7,7 +7,6 @@ import ray
 import torch
 import transfer_queue as tq
 from omegaconf import DictConfig
-from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transfer_queue import KVBatchMeta
@@ -16,7 +15,7 @@ from verl.workers.utils.padding import response_from_nested
 
 from verl_ext.algorithms.prompt_selection import Draw, for_token_mean, rescaled, rewhitened
 from verl_ext.integration.batch import GRADIENT_WEIGHT, group_of, split_key, trajectory_of
-from verl_ext.integration.config.facts import selected_objective
+from verl_ext.integration.config.facts import filtered_by, selected_objective
 from verl_ext.integration.loss.estimator import estimate
 from verl_ext.integration.loss.selection import NEED_SUMS, estimator_named
 from verl_ext.integration.trainer import queue
@@ -64,8 +63,7 @@ def store_weights(batch: KVBatchMeta, draws: Mapping[str, Draw], config: DictCon
     # The batch is in the order in which responses ended, and a sum in that order would round differently.
     keys = sorted(batch.keys)
     stored = queue.read(batch, ["advantages", "response_mask", "rm_scores"], keys)
-    columns = TensorDict(weighted_columns(stored, draws, config), [len(batch)])
-    tq.kv_batch_put(keys, batch.partition_id, fields=columns)
+    queue.write(batch, weighted_columns(stored, draws, config), keys)
 
 
 def weighted_columns(
@@ -79,7 +77,7 @@ def weighted_columns(
     masks = [fields["response_mask"] for fields in stored.values()]
     tokens = torch.stack([mask.sum() for mask in masks]).float()
     weights = torch.tensor([draws[uid].weight if uid in draws else 1.0 for uid in map(group_of, stored)])
-    if (algorithm.get("filter_groups") or {}).get("enable"):
+    if filtered_by(config):
         # The filter leaves a mean over the groups that have signal, and not over all that were drawn.
         weights /= weights[tokens > 0].mean()
     aggregation = (objective and objective.aggregation) or config.actor_rollout_ref.actor.loss_agg_mode

@@ -13,15 +13,16 @@ from transfer_queue import KVBatchMeta
 
 from verl_ext.algorithms.prompt_selection import uniform_reward
 from verl_ext.common.wording import one_line
-from verl_ext.evaluation.sampled import graded_vote
 from verl_ext.integration.batch import group_of, split_key, trajectory_of
+from verl_ext.integration.config.facts import filtered_by
 from verl_ext.integration.config.prompt_selection import signal_keys
 from verl_ext.integration.trainer import queue
 from verl_ext.integration.trainer.observers import Observer, Step
 from verl_ext.integration.trainer.selection import UNIFORM, Selection
 from verl_ext.rewards.result import OUTAGE_KEY
 from verl_ext.rewards.thinking import ANSWER, after_thinking
-from verl_ext.runs.curves import GENERATED_TOKENS, SIGNAL_SHARE, UNIFORM_REWARD
+from verl_ext.rewards.votes import graded_vote
+from verl_ext.runs.curves import BEST_REWARD, GENERATED_TOKENS, SIGNAL_SHARE, UNIFORM_REWARD
 from verl_ext.runs.problems import Outcome, ProblemRecord, ground_truth, problem_id, turns_of
 
 Fields = Mapping[str, Any]
@@ -36,8 +37,9 @@ class OutcomeObserver(Observer):
     def __init__(self, config: DictConfig, record: ProblemRecord, tokenizer: Any) -> None:
         self._record, self._signal_keys = record, signal_keys(config)
         self._decode = partial(tokenizer.decode, skip_special_tokens=True)
-        self._filters = bool((config.algorithm.get("filter_groups") or {}).get("enable"))
+        self._filters = filtered_by(config) is not None
         self._outcomes: dict[str, Outcome] = {}
+        self._best_rewards: dict[str, float] = {}
         self._tokens = 0
 
     def on_rewards(self, step: Step, batch: KVBatchMeta) -> None:
@@ -60,6 +62,7 @@ class OutcomeObserver(Observer):
         texts = self._answer_texts(batch, {key: x[key] for x in unsolved for key in list(x)[:_VOTERS]})
         for (uid, members), row in zip(groups.items(), rows.values(), strict=True):
             self._outcomes[uid] = self._outcome(row, members, texts)
+            self._best_rewards[uid] = max(map(_score, members.values()))
 
     def on_step_end(self, step: Step, batch: KVBatchMeta) -> None:
         outcomes, self._outcomes = dict(sorted(self._outcomes.items())), {}
@@ -68,8 +71,9 @@ class OutcomeObserver(Observer):
             return
         self._record.write(step.number, list(outcomes.values()))
         step.metrics[SIGNAL_SHARE] = fmean(outcome.signal for outcome in outcomes.values())
+        draws = self.selection.observe(outcomes) if self.selection else [UNIFORM] * len(outcomes)
+        step.metrics[BEST_REWARD] = uniform_reward(draws, [self._best_rewards.pop(uid) for uid in outcomes])
         if self.selection or self._filters:
-            draws = self.selection.observe(outcomes) if self.selection else [UNIFORM] * len(outcomes)
             step.metrics[UNIFORM_REWARD] = uniform_reward(draws, [one.reward for one in outcomes.values()])
 
     def _answer_texts(self, batch: KVBatchMeta, voters: Mapping[str, Fields]) -> dict[str, str]:

@@ -48,6 +48,10 @@ def read(batch: KVBatchMeta, fields: Sequence[str], keys: list[str] | None = Non
     )
 
 
+def write(batch: KVBatchMeta, columns: Mapping[str, Any], keys: list[str] | None = None) -> None:
+    tq.kv_batch_put(keys or batch.keys, batch.partition_id, fields=tu.get_tensordict(dict(columns)))
+
+
 def scored_responses(batch: KVBatchMeta) -> list[ScoredResponse]:
     """Return the responses in the order of their keys."""
     responses = []
@@ -68,7 +72,7 @@ def store_failures(
     """Write the responses' new scores and masks, and return what the user needs in order to repair each."""
     keys = [response.key for response in failed]
     masks, scores = [response.mask for response in failed], [response.scores for response in failed]
-    _write(batch, {"response_mask": jagged(masks), "rm_scores": jagged(scores)}, keys)
+    write(batch, {"response_mask": jagged(masks), "rm_scores": jagged(scores)}, keys)
     details = read(batch, ("responses", "raw_prompt", "reward_model", "extra_info"), keys)
     return {
         response.key: {
@@ -87,7 +91,7 @@ def store_placeholders(batch: KVBatchMeta, sources: Mapping[str, OldPolicy], fur
     """The update gets only those columns of the old-policy pass that every sequence has."""
     zeros = torch.zeros_like(_column(batch, "response_mask"), dtype=torch.float32)
     columns = {SEQUENCE_KEY: batch.keys, **dict.fromkeys(["old_log_probs", *further], zeros)}
-    _write(batch, columns | UpdateOptions.for_sequences([sources[key] for key in batch.keys]))
+    write(batch, columns | UpdateOptions.for_sequences([sources[key] for key in batch.keys]))
 
 
 @contextmanager
@@ -97,17 +101,17 @@ def reference_as_replayed(batch: KVBatchMeta) -> Iterator[None]:
     reference = stored["ref_log_prob"]
     log_kept = response_from_nested(stored[LOG_KEPT_MASS], reference)
     shifted = [one - shift for one, shift in zip(reference.unbind(), log_kept.unbind(), strict=True)]
-    _write(batch, {"ref_log_prob": jagged(shifted)})
+    write(batch, {"ref_log_prob": jagged(shifted)})
     yield
-    _write(batch, {"ref_log_prob": reference})
+    write(batch, {"ref_log_prob": reference})
 
 
 def store_keys(batch: KVBatchMeta) -> None:
-    _write(batch, {SEQUENCE_KEY: batch.keys})
+    write(batch, {SEQUENCE_KEY: batch.keys})
 
 
 def copy_column(batch: KVBatchMeta, source: str, target: str) -> None:
-    _write(batch, {target: _column(batch, source)})
+    write(batch, {target: _column(batch, source)})
 
 
 def truncated(batch: KVBatchMeta, truncation: Truncation) -> list[bool]:
@@ -116,7 +120,7 @@ def truncated(batch: KVBatchMeta, truncation: Truncation) -> list[bool]:
 
 
 def store_truncation(batch: KVBatchMeta, truncation: Truncation) -> None:
-    _write(batch, {COLUMNS["truncated"]: torch.tensor(truncated(batch, truncation))})
+    write(batch, {COLUMNS["truncated"]: torch.tensor(truncated(batch, truncation))})
 
 
 def with_advantage(batch: KVBatchMeta) -> set[str]:
@@ -141,10 +145,6 @@ def old_policy(batch: KVBatchMeta, keys: list[str], further: list[str]) -> DataP
 
 def _column(batch: KVBatchMeta, name: str) -> Tensor:
     return tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=[name])[name]
-
-
-def _write(batch: KVBatchMeta, columns: Mapping[str, Any], keys: list[str] | None = None) -> None:
-    tq.kv_batch_put(keys or batch.keys, batch.partition_id, fields=tu.get_tensordict(dict(columns)))
 
 
 def _by_key(keys: list[str], data: TensorDict) -> ByKey:

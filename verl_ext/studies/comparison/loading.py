@@ -7,16 +7,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from verl_ext.common.wording import count
 from verl_ext.errors import UsageError
+from verl_ext.runs.curves import GENERATED_TOKENS, Curve
 from verl_ext.runs.folder import RunFolder, read_yaml
 from verl_ext.runs.log import Log, Metrics
 from verl_ext.runs.migrations import rename_modules
 from verl_ext.runs.record import TABLE, is_table, read_table
 from verl_ext.runs.samples import Validations
-from verl_ext.runs.settings import differing_keys, seed_of, settings_of_run
+from verl_ext.runs.settings import ROLLBACKS, differing_keys, seed_of, settings_of_run
 from verl_ext.studies.logs import other_logs_under, read_any_log
 
 _SEED_IN_NAME = re.compile(r"(?:^|[-_. ])s(?:eed)?[-_= ]?(\d+)$", re.IGNORECASE)
@@ -74,6 +75,14 @@ class Run:
     def last_step(self) -> int:
         return max(self.metrics, default=0)
 
+    def abandoned(self, cost: Literal["tokens", "seconds"]) -> Curve:
+        """Return what the steps that were rolled back have cost, at the first step that came after them."""
+        costs: Curve = {}
+        for rollback in reversed(self.settings.get(ROLLBACKS, ())):
+            step = min([rollback["to_step"] + 1, *costs])
+            costs[step] = costs.get(step, 0) + rollback[cost]
+        return costs
+
 
 def load_runs(arguments: Sequence[str]) -> list[Run]:
     """Each argument is a run folder, a log, a table of runs or a folder of those. `ARM=` names its arm."""
@@ -91,6 +100,7 @@ def load_runs(arguments: Sequence[str]) -> list[Run]:
             if run.path.resolve() not in runs:
                 run.arm = label or run.settings.get("verl_ext.study.arm", "")
                 runs[run.path.resolve()] = run
+                _count_abandoned_tokens(run)
     _name_arms(list(runs.values()))
     seen: dict[tuple[str, int | None], Run] = {}
     for run in runs.values():
@@ -101,6 +111,13 @@ def load_runs(arguments: Sequence[str]) -> list[Run]:
                 "Leave one out, or name their arms, as in A=PATH B=PATH."
             )
     return list(runs.values())
+
+
+def _count_abandoned_tokens(run: Run) -> None:
+    for step, tokens in run.abandoned("tokens").items():
+        data = run.metrics.get(step, {})
+        if data.get(GENERATED_TOKENS) is not None:
+            run.metrics[step] = {**data, GENERATED_TOKENS: data[GENERATED_TOKENS] + tokens}
 
 
 def _runs_at(place: Path, read_once: Callable[[Path], list[Run]]) -> list[Run]:

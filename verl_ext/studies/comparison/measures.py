@@ -15,6 +15,7 @@ from verl_ext.runs.curves import (
     GENERATION_KL,
     REWARD,
     SIGNAL_SHARE,
+    STEP_SECONDS,
     Curve,
     curve,
     finite_mean,
@@ -57,8 +58,8 @@ MEASURES = {
     "signal_frac": Measure("share of generated groups with signal", [SIGNAL_SHARE]),
     "final_generation_kl": Measure("final generation KL", GENERATION_KL, last_steps=1, better=-1),
     "average_generation_kl": Measure("average generation KL", GENERATION_KL, better=-1, heavy_tailed=True),
-    "average_step_time": Measure("average step time, s", ["timing_s/step"], better=-1, heavy_tailed=True),
-    "last_10_step_time": Measure("step time, last 10 steps, s", ["timing_s/step"], last_steps=10, better=-1),
+    "average_step_time": Measure("average step time, s", [STEP_SECONDS], better=-1, heavy_tailed=True),
+    "last_10_step_time": Measure("step time, last 10 steps, s", [STEP_SECONDS], last_steps=10, better=-1),
     "response_length": Measure("average response length", ["response_length/mean"]),
     "validation_response_length": Measure(
         "average validation response length", ["val-aux/response_length/mean"]

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from verl_ext.common.overrides import ROLLOUT
-from verl_ext.runs.curves import GENERATED_TOKENS, Curve
+from verl_ext.runs.curves import GENERATED_TOKENS, STEP_SECONDS, Curve
 from verl_ext.runs.health import COLLAPSES
 from verl_ext.studies.comparison.loading import Run
 from verl_ext.studies.comparison.matching import unfinished
@@ -61,12 +61,12 @@ def _totals(run: Run) -> dict[str, list[float]]:
     """Return the tokens generated and the seconds spent up to each step, if they are known for every step."""
     if sum(step > 0 for step in run.metrics) < run.last_step:
         return {}
-    responses = _responses_in_a_step(run)
+    responses, abandoned = _responses_in_a_step(run), run.abandoned("seconds")
     amounts: dict[str, list[float]] = {"tokens": [], "seconds": []}
     for step, data in run.metrics.items():
         tokens = data.get(GENERATED_TOKENS, responses * _mean_length(data))
         amounts["tokens"].append(tokens if step else 0)
-        amounts["seconds"].append(data.get("timing_s/step", math.nan) if step else 0)
+        amounts["seconds"].append(data.get(STEP_SECONDS, math.nan) + abandoned.get(step, 0) if step else 0)
     return {axis: list(accumulate(each)) for axis, each in amounts.items() if math.isfinite(sum(each))}
 
 

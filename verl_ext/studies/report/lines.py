@@ -43,8 +43,6 @@ def plot_data(result: Result) -> dict[str, Any]:
     longest = max(run["totals"].get("seconds", [0])[-1] for run in runs)
     unit = next((name for name, seconds in _UNITS_OF_TIME.items() if longest > 2 * seconds), "seconds")
     labels = {"tokens": "tokens generated", "seconds": f"{unit} of training"}
-    if any(ROLLED_BACK in run["events"] for run in runs):
-        labels = {axis: f"{label}, without abandoned steps" for axis, label in labels.items()}
     axes = {axis: label for axis, label in labels.items() if all(axis in run["totals"] for run in runs)}
     sizes = {"tokens": 1, "seconds": _UNITS_OF_TIME.get(unit, 1)}
     places = {
