@@ -4,6 +4,7 @@ import itertools
 import os
 import runpy
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -67,10 +68,12 @@ def main():
     launch = read_launch("gmpo", [], os.environ, 0)
     prepare_environment(launch)
     from verl_ext.integration.job import import_worker_modules
+    from verl_ext.launch.processes.fork_server import forked_setup
     from verl_ext.launch.processes.ray_setup import local_ray
 
-    with local_ray(launch, import_worker_modules) as local:
+    with local_ray(launch, import_worker_modules) as local, ExitStack() as stack:
         if local.worker_command:
+            stack.enter_context(forked_setup(local.folder, local.worker_command))
             sys.argv.append(f"+ray_kwargs.ray_init.runtime_env.py_executable='{local.worker_command}'")
         runpy.run_module("verl.trainer.main_ppo", run_name="__main__", alter_sys=True)
 

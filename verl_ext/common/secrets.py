@@ -6,6 +6,7 @@ A secret is stored as a reference to the environment: the user's own, or else `$
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from verl_ext.common.keys import has_own_row
@@ -47,6 +48,7 @@ def is_secret(key: str, value: object) -> bool:
     return bool(_KEY_OR_TOKEN.search(key) and isinstance(value, str) and _RANDOM_TEXT.fullmatch(value))
 
 
+@cache
 def is_secret_variable(name: str) -> bool:
     return bool(_SECRET_VARIABLE.search(name.upper()) or _SECRET_NAME.search(name))
 
@@ -112,7 +114,7 @@ def with_redacted_error(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _environment_secrets() -> list[str]:
-    values = (value for name, value in os.environ.items() if is_secret_variable(name))
+    values = (os.environ[name] for name in os.environ if is_secret_variable(name))
     return [value for value in values if _RANDOM_TEXT.fullmatch(value)]
 
 

@@ -15,10 +15,14 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn
 
+from ray._private import ray_constants
+
+from verl_ext.common.swapping import swap
 from verl_ext.launch.processes import fork_client
 
 _POLL_SECONDS = 0.1
@@ -47,6 +51,22 @@ def fork_server(address: str, preload: Callable[[], None]) -> Iterator[str]:
             if os.waitpid(server, os.WNOHANG) == (0, 0):
                 os.kill(server, signal.SIGKILL)
                 os.waitpid(server, 0)
+
+
+@contextmanager
+def forked_setup(folder: str, command: str) -> Iterator[None]:
+    """Have a Ray that starts here run its set-up script through the worker command too.
+
+    That script comes before each worker, and would spend over half a second on importing Ray.
+    """
+    name = ray_constants.SETUP_WORKER_FILENAME
+    words = [*shlex.split(command), str(Path(ray_constants.__file__).with_name("workers") / name)]
+    # The raylet knows the script by its name. Ray joins that to its own folder, which a full path replaces.
+    script = Path(folder, name)
+    script.write_text(f"import os, sys\nos.execv({words[0]!r}, {words!r} + sys.argv[1:])\n", encoding="utf-8")
+    with ExitStack() as stack:
+        swap(stack, ray_constants, "SETUP_WORKER_FILENAME", str(script))
+        yield
 
 
 def _serve(listener: socket.socket, parent: int, preload: Callable[[], None]) -> None:

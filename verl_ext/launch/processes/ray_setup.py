@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from verl_ext.configs.settings import read_settings
 from verl_ext.launch.machine import local_ranks
 from verl_ext.launch.processes import sweeper
 from verl_ext.launch.processes.environment import NO_TELEMETRY, cores
-from verl_ext.launch.processes.fork_server import can_fork_workers, fork_server
+from verl_ext.launch.processes.fork_server import can_fork_workers, fork_server, forked_setup
 from verl_ext.launch.variables import Launch
 
 # verl reserves logical CPUs for its actors, however few cores there are.
@@ -82,12 +82,14 @@ def local_ray(launch: Launch, preload: Callable[[], None]) -> Iterator[LocalRay 
 def ray_session(config: DictConfig, local: LocalRay | None, at_end: Callable[[], None]) -> Iterator[None]:
     """Complete the arguments of `ray.init`, and afterwards end every process that the job started."""
     home = str(Path.home())
+    command = local.worker_command if local and read_settings(config).fork_workers else None
     if local is None:
         _ship_plugin(config.ray_kwargs.ray_init.runtime_env)
     else:
-        _use_private_folder(config, local, home)
+        _use_private_folder(config, local, home, command)
     try:
-        yield
+        with forked_setup(local.folder, command) if local and command else nullcontext():
+            yield
     finally:
         at_end()
         os.environ["HOME"] = home
@@ -100,11 +102,10 @@ def ray_session(config: DictConfig, local: LocalRay | None, at_end: Callable[[],
         psutil.wait_procs(started, timeout=1)
 
 
-def _use_private_folder(config: DictConfig, local: LocalRay, home: str) -> None:
+def _use_private_folder(config: DictConfig, local: LocalRay, home: str, command: str | None) -> None:
     # Ray asks cloud metadata addresses where it runs, even with usage statistics off, unless a file in the
     # home directory tells it. So Ray's own processes get a home with that file, and workers get the user's.
     Path(local.folder, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-    command = local.worker_command if read_settings(config).fork_workers else None
     workers = {"env_vars": {"HOME": home, "VERL_EXT_SOCKET_DIR": local.folder}, "py_executable": command}
     # Ray opens its own folder to every user, so that folder goes inside the private one.
     _fill_in(config, {"_temp_dir": f"{local.folder}/ray", "runtime_env": workers})
