@@ -1,6 +1,7 @@
 """From the records in recipe/, today's report gives what docs/results.md says of each study."""
 
 import json
+import runpy
 from functools import cache
 from statistics import fmean
 
@@ -8,6 +9,7 @@ import pytest
 
 from support.smoke import REPO
 from support.studies import RECORDS
+from verl_ext.runs.record import TABLE, read_table
 from verl_ext.studies.comparison import compare
 from verl_ext.studies.comparison.loading import load_runs
 from verl_ext.studies.report import markdown
@@ -129,3 +131,22 @@ def test_the_docs_and_the_advice_follow_the_study_of_a_quantized_sampler():
     assert {finding["detail"].rpartition(".rollout_correction.")[2] for finding in warned} == {
         "rollout_is=token."
     }
+
+
+def test_the_docs_follow_the_study_of_rollback():
+    records = REPO / "recipe/rollback/results"
+    report, figures = compare(load_runs([str(records)])), runpy.run_path(str(records.with_name("figures.py")))
+    assert (records / "report.md").read_text(encoding="utf-8") == markdown(report)
+    for arm in ("warn", "rollback"):
+        runs = [run for run in read_table(records / TABLE) if run.path.parent.name == arm]
+        collapsed = sum(map(figures["has_collapsed"], runs))
+        near_best = sum(figures["ends_near_its_best"](run, 10) for run in runs)
+        reward, accuracy, tokens = (
+            report["rows"][row]["arms"][arm]["mean"]
+            for row in ("last_10_reward", "final_accuracy", "generated_tokens")
+        )
+        assert len(runs) == 10
+        assert (
+            f"| `{arm}` | {collapsed} | {near_best} | {reward:.2f} | {accuracy:.2f} | {tokens:,.0f} |"
+            in RESULTS
+        )
