@@ -20,8 +20,8 @@ def test_from_a_checkpoint_on_2_ranks_under_verls_grpo_with_a_kl_term_it_has_the
     settings += ("trainer.max_actor_ckpt_to_keep=2", "actor_rollout_ref.rollout.top_k=12")
     settings += (f"{CORRECTION}.rollout_is=sequence", f"{CORRECTION}.rollout_rs=token_k1")
     settings += (f"{CORRECTION}.rollout_rs_threshold='0.83_1.2'", "verl_ext.dtype=float32")
-    # The warm-up keeps the initial weights for one step. With them, those bounds reject only a few tokens.
-    settings += (f"{ACTOR}.optim.lr_warmup_steps=1",)
+    # The warm-up keeps the initial weights for one step. In 4 bits, they put a few tokens out of bounds.
+    settings += (f"{ACTOR}.optim.lr_warmup_steps=1", "actor_rollout_ref.rollout.quantization=int4")
     run = tiny.launch("grpo", tmp_path / "run", *settings, steps=2, NGPUS_PER_NODE="2").ok()
     assert 0 < run.series("rollout_corr/rollout_rs_masked_fraction")[1] < 1
     rows = [row for group in RunFolder(run.folder).rollouts.groups(2) for row in group["responses"]]
