@@ -14,6 +14,7 @@ from support.studies import RECORDS, tiny_study
 from verl_ext.errors import RunFailed, UsageError
 from verl_ext.launch.terminal import plain_console
 from verl_ext.launch.variables import VARIABLES
+from verl_ext.runs.record import record_run
 from verl_ext.studies import planning, runners
 from verl_ext.studies.comparison import compare_paths
 from verl_ext.studies.file import Recipe, read_study
@@ -79,6 +80,8 @@ def test_a_run_whose_last_step_awaits_a_rollback_is_not_finished(run, tiny, tmp_
         {step: {"critic/score/mean": 0.8 if step < 27 else 0.0} for step in range(1, 31)}
     )
     assert planning.has_finished(job, job.folder, arms) == is_finished
+    record_run(job.folder, tmp_path / "kept")
+    assert (job in planning.find_finished([job], arms, tmp_path / "kept")) == is_finished
 
 
 def test_a_dry_run_refuses_local_runs_that_would_share_gpus(run):
@@ -174,7 +177,8 @@ def test_a_study_outlives_an_arms_failure_tries_it_again_and_refuses_changed_set
     assert "in all 2 paired seeds" in run(file, seeds=2)
 
 
-def test_an_arm_cannot_win_if_one_of_its_runs_failed_before_step_1(run, tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("trained", [(), (1, 2)])
+def test_an_arm_cannot_win_if_one_of_its_runs_failed(run, tiny, tmp_path, monkeypatch, trained):
     records, broken = {}, {"b, seed 3"}
 
     def start(job, environ):
@@ -182,7 +186,7 @@ def test_an_arm_cannot_win_if_one_of_its_runs_failed_before_step_1(run, tiny, tm
             records[job.arm] = planning.check_arms([job], environ, 0, True)[job.arm].record
         job.folder.write_config(records[job.arm] | {"seed": job.seed}, {})
         reward = 0.1 if job.arm == "a" else 0.9 + job.seed / 100
-        for step in () if str(job) in broken else (1, 2, 3):
+        for step in trained if str(job) in broken else (1, 2, 3):
             job.folder.append_metrics(step, {"critic/score/mean": reward})
         return SimpleNamespace(ended=lambda: True, cause_of_failure=lambda: "out of memory")
 
@@ -193,11 +197,16 @@ def test_an_arm_cannot_win_if_one_of_its_runs_failed_before_step_1(run, tiny, tm
     )
     with pytest.raises(RunFailed, match="1 run failed: b, seed 3"):
         run(file, out=out, record=tmp_path / "kept")
-    for report in (json.loads((out / "report.json").read_text()), compare_paths([str(out)], None, None)):
+    reports = [compare_paths([str(folder)], None, None) for folder in (out, tmp_path / "kept")]
+    for report in (json.loads((out / "report.json").read_text()), *reports):
         (verdict,) = report["verdicts"]
         assert (verdict["winner"], "1 run of b stopped early" in verdict["text"]) == (None, True)
     broken.clear()
+    shutil.copytree(tmp_path / "kept", tmp_path / "outdated")
     shutil.rmtree(out)
     output = run(file, out=out, record=tmp_path / "kept")
     assert "7 of 8 finished" in output
     assert "b is better than a" in output
+    assert "8 of 8 finished" in run(file, out=out, record=tmp_path / "outdated")
+    for folder in ("kept", "outdated"):
+        assert compare_paths([str(tmp_path / folder)], None, None)["verdicts"][0]["winner"] == "b"

@@ -97,11 +97,16 @@ def find_finished(jobs: Sequence[Job], arms: Arms, record: Path | None) -> dict[
     finished = {job: job.folder.path for job in jobs if has_finished(job, job.folder, arms)}
     if record is None:
         return finished
-    others = {record / job.name: job for job in jobs if job not in finished}
+    # A record does not show that a rollback is still due, but the run's own folder does.
+    others = {
+        record / job.name: job for job in jobs if job not in finished and not _must_roll_back(job.folder)
+    }
     finished |= {job: path for path, job in others.items() if has_finished(job, RunFolder(path), arms)}
     for run in read_table(record / TABLE):
         job = others.get(run.path)
-        if job and _is_finished_run(job, arms[job.arm], record / TABLE, run.settings, run.metrics):
+        if not job or not any(run.metrics):
+            continue
+        if _is_finished_run(job, arms[job.arm], record / TABLE, run.settings, run.metrics):
             finished[job] = run.path
     return finished
 
@@ -116,7 +121,12 @@ def has_finished(job: Job, folder: RunFolder, arms: Arms) -> bool:
     settings = settings_of_run(saved)
     has_every_step = _is_finished_run(job, arms[job.arm], folder.config_file, settings, metrics)
     # A collapse in the last step is still taken back.
-    return has_every_step and not due_rollback(folder, settings)
+    return has_every_step and not _must_roll_back(folder)
+
+
+def _must_roll_back(folder: RunFolder) -> bool:
+    saved = folder.read_config()
+    return saved is not None and due_rollback(folder, settings_of_run(saved)) is not None
 
 
 def _is_finished_run(job: Job, plan: "Plan", source: Path, before: Settings, metrics: Metrics) -> bool:

@@ -89,7 +89,7 @@ def run_study(file: Path, options: Options, console: Console) -> None:
     )
     with RunFolder(folder).lock():
         if options.record:
-            _record_missing(list(finished), options.record)
+            _record_missing([job for job in finished if finished[job] == job.folder.path], options.record)
         console.print()
         failed = run_jobs(pending, arms, start, at_once, options.record, console)
         _report(console, study, {job: finished.get(job, job.folder.path) for job in jobs}, arms, folder)
@@ -112,9 +112,11 @@ def _read_with_options(file: Path, scale: str, variables: dict[str, str], option
 
 
 def _record_missing(finished: Sequence[Job], record: Path) -> None:
-    in_table = {run.path for run in read_table(record / TABLE)}
+    # A run may have been recorded when it failed, and have finished since.
+    recorded_steps = {run.path: list(run.metrics) for run in read_table(record / TABLE)}
     for job in finished:
-        if record / job.name not in in_table and not (record / job.name).exists():
+        path = record / job.name
+        if recorded_steps.get(path) != list(job.folder.read_metrics()) and not path.exists():
             record_run(job.folder, record)
 
 

@@ -48,7 +48,7 @@ def run_jobs(
     record: Path | None,
     console: Console,
 ) -> list[Job]:
-    """Run the jobs, record each that finishes, and return those that failed."""
+    """Run the jobs, record each that ends, and return those that failed."""
     waiting, failed = list(jobs), []
     running: dict[Job, Running] = {}
     progress = _Progress(jobs, arms, console)
@@ -68,7 +68,8 @@ def run_jobs(
                 if not has_finished(job, job.folder, arms):
                     failed.append(job)
                     console.print(f"{job}: failed. {one_line(run.cause_of_failure(), _LAST_CHARACTERS)}")
-                elif record:
+                # A failed run is recorded too, or its arm would be judged by its better runs alone.
+                if record and job.folder.read_config():
                     record_run(job.folder, record)
     except KeyboardInterrupt:
         for run in running.values():
