@@ -150,3 +150,21 @@ def test_the_docs_follow_the_study_of_rollback():
             f"| `{arm}` | {collapsed} | {near_best} | {reward:.2f} | {accuracy:.2f} | {tokens:,.0f} |"
             in RESULTS
         )
+
+
+@pytest.mark.parametrize("pool", ["sparse", "dense"])
+def test_the_docs_follow_the_study_of_prompt_selection(pool):
+    records = REPO / "recipe/prompt_selection/results" / pool
+    runs = load_runs([str(records)])
+    report = compare(runs)
+    assert (len(runs), report["primary"], report["unmatched"]) == (4 * 8, "tokens_to_target", [])
+    assert (records / "report.md").read_text(encoding="utf-8") == markdown(report)
+    row = report["rows"]["tokens_to_target"]
+    uniform = row["arms"]["uniform"]["mean"]
+    assert f"| {pool} | `uniform` | {uniform:,.0f} |" in RESULTS
+    for arm in ("filter_groups", "skip", "unbiased"):
+        tokens = row["arms"][arm]["mean"]
+        interval = "{mean:+,.0f} [{low:+,.0f}, {high:+,.0f}]".format(**row["differences"][arm]).replace(
+            "-", "−"
+        )
+        assert f"| {pool} | `{arm}` | {tokens:,.0f} | {tokens / uniform:.2f} | {interval} |" in RESULTS

@@ -9,7 +9,6 @@ from verl_ext.launch.variables import VARIABLES
 from verl_ext.runs.curves import GENERATED_TOKENS, UNIFORM_REWARD
 from verl_ext.runs.folder import RunFolder
 from verl_ext.studies.file import read_study
-from verl_ext.studies.report import markdown
 
 
 def run_with(path, seed, tokens, accuracies, reward=0.5, **algorithm):
@@ -80,14 +79,3 @@ def test_the_recipes_plan_has_the_settings_of_its_files(pool):
     study = read_study(REPO / "recipe" / "prompt_selection" / f"{pool}.yaml", "cpu", VARIABLES)
     assert list(study.arms) == ["uniform", "filter_groups", "skip", "unbiased"]
     assert (study.primary, study.target_accuracy, study.seeds) == ("tokens_to_target", 0.7, list(range(8)))
-
-
-@pytest.mark.parametrize("pool", ["sparse", "dense"])
-def test_the_recipes_committed_report_is_the_one_that_its_records_give(pool):
-    records = REPO / "recipe" / "prompt_selection" / "results" / pool
-    if not records.exists():
-        pytest.skip("The study's runs are not recorded.")
-    report = verl_ext.compare(records)
-    assert (report["primary"], report["unmatched"]) == ("tokens_to_target", [])
-    assert list(report["arms"].values()) == [list(range(8))] * 4
-    assert (records / "report.md").read_text(encoding="utf-8") == markdown(report)
