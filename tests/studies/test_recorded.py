@@ -157,7 +157,9 @@ def test_the_docs_follow_the_study_of_prompt_selection(pool):
     records = REPO / "recipe/prompt_selection/results" / pool
     runs = load_runs([str(records)])
     report = compare(runs)
-    assert (len(runs), report["primary"], report["unmatched"]) == (4 * 8, "tokens_to_target", [])
+    assert (report["primary"], report["unmatched"]) == ("tokens_to_target", [])
+    seeds = [sorted(run.seed for run in runs if run.arm == arm) for arm in report["arms"]]
+    assert seeds == [list(range(8))] * 4
     assert (records / "report.md").read_text(encoding="utf-8") == markdown(report)
     row = report["rows"]["tokens_to_target"]
     uniform = row["arms"]["uniform"]["mean"]

@@ -121,7 +121,7 @@ def has_finished(job: Job, folder: RunFolder, arms: Arms) -> bool:
     settings = settings_of_run(saved)
     has_every_step = _is_finished_run(job, arms[job.arm], folder.config_file, settings, metrics)
     # A collapse in the last step is still taken back.
-    return has_every_step and not _must_roll_back(folder)
+    return has_every_step and not due_rollback(folder, settings)
 
 
 def _must_roll_back(folder: RunFolder) -> bool:
